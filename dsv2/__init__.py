@@ -1,0 +1,36 @@
+"""DeepSeek-V2 and its descendants in JAX and Flax."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dsv2.checkpoint import load, save
+    from dsv2.config import Config
+    from dsv2.engine import LLM, Completion
+    from dsv2.errors import Error
+    from dsv2.model import Model
+    from dsv2.report import kernel_report
+
+__all__ = ["LLM", "Completion", "Config", "Error", "Model", "kernel_report", "load", "save"]
+
+# Names resolve on first use, so that `dsv2 --help` answers without importing JAX.
+_HOMES = {
+    "LLM": "dsv2.engine",
+    "Completion": "dsv2.engine",
+    "Config": "dsv2.config",
+    "Error": "dsv2.errors",
+    "Model": "dsv2.model",
+    "kernel_report": "dsv2.report",
+    "load": "dsv2.checkpoint",
+    "save": "dsv2.checkpoint",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dsv2' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Benchmarks of kernels and whole models, each as a share of what the device allows."""

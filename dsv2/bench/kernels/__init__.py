@@ -1,0 +1,1 @@
+"""The benchmark cases of each operation."""
