@@ -1,0 +1,33 @@
+"""What has to happen before JAX opens a device."""
+
+import os
+import re
+
+_ALLOCATOR_LIMITS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+
+
+def start(kernels: str | None = None, hosts: str | None = None) -> None:
+    """Applies `--kernels` and `--hosts`. Call it first in a command, before anything asks for a device."""
+    if not any(name in os.environ for name in _ALLOCATOR_LIMITS):
+        # JAX's 75% is too little for V2-Lite on a 40 GB card. The rest is for the driver and the kernels' probes.
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.92"
+    if kernels is not None:
+        os.environ["DSV2_KERNELS"] = kernels
+    if hosts is not None:
+        _join_hosts(hosts)
+
+
+def _join_hosts(hosts: str) -> None:
+    import jax
+
+    from dsv2.errors import Error
+
+    if hosts == "auto":
+        try:
+            return jax.distributed.initialize()
+        except ValueError as error:
+            raise Error(f"--hosts auto found no cluster ({error}). Give COORDINATOR:PORT,COUNT,INDEX.") from error
+    match = re.fullmatch(r"(.+:\d+),(\d+),(\d+)", hosts)
+    if not match or int(match[3]) >= int(match[2]):
+        raise Error(f"--hosts must be auto or COORDINATOR:PORT,COUNT,INDEX with INDEX below COUNT, not {hosts!r}.")
+    jax.distributed.initialize(match[1], int(match[2]), int(match[3]), cluster_detection_method="deactivate")
