@@ -1,0 +1,80 @@
+"""Causal attention over keys and values that have been expanded for each head."""
+
+import jax.numpy as jnp
+
+from dsv2_kernels.mla_prefill import cudnn, xla
+from dsv2_kernels.mla_prefill.mask import mask_shape, pack_mask
+from dsv2_kernels.mla_prefill.merge import merge_attention, quantise_output
+from dsv2_kernels.mla_prefill.reference import Attended, Keys, Mask, Queries, Signature, Values, examples, reference
+from dsv2_kernels.mla_prefill.spans import Spans
+from dsv2_platforms import Candidate, Error, Operation, Requires, Sm
+
+__all__ = [
+    "OPERATION",
+    "Signature",
+    "Spans",
+    "mask_shape",
+    "merge_attention",
+    "mla_prefill",
+    "pack_mask",
+    "quantise_output",
+]
+
+OPERATION = Operation[Signature](
+    "mla_prefill",
+    reference=reference,
+    examples=examples,
+    signatures=(
+        Signature("bfloat16", 192, 128, 0.1147213868),  # V2 and V2-Lite
+        Signature("bfloat16", 192, 128, 0.1147213868, lone=True),
+        Signature("bfloat16", 192, 128, 0.1352337789, masked=True),  # V3.2
+        Signature("bfloat16", 192, 128, 0.1352337789, output_scale=0.01),
+        Signature("bfloat16", 256, 256, 256**-0.5),  # GLM
+        Signature("bfloat16", 256, 256, 256**-0.5, masked=True),
+        Signature("bfloat16", 192, 64, 192**-0.5),  # The default model
+    ),
+    candidates=(
+        Candidate("cudnn", cudnn.run, Requires(platforms=("cuda",), min_sm=Sm(9, 0), tools=("cudnn",)), cudnn.accepts),
+        Candidate("xla", xla.run),
+    ),
+)
+
+
+def mla_prefill(
+    q: Queries,
+    k: Keys,
+    v: Values,
+    spans: Spans,
+    *,
+    scale: float,
+    mask: Mask = None,
+    output_scale: float | None = None,
+    lone: bool = False,
+) -> Attended:
+    """Attention within each sequence of a packed batch, and the log-sum-exp of each row's scaled scores.
+
+    `spans` says which keys each query sees, and `mask`, from `pack_mask`, narrows that. Rows that see no key, and rows
+    after the last span, give 0 and -inf. Every input row must be finite, used or not.
+
+    With `output_scale` the output is `quantise_output(out, output_scale)`. `lone` promises one sequence whose keys are
+    its own rows, which lets more kernels serve the call; the log-sum-exp is then None.
+    """
+    shapes = f"q {q.dtype}{list(q.shape)}, k {k.dtype}{list(k.shape)}, v {v.dtype}{list(v.shape)}"
+    if not (q.ndim == v.ndim == 3 and q.shape[1:] == k.shape[1:] and k.shape[:2] == v.shape[:2] and q.size and v.size):
+        raise Error(f"mla_prefill needs non-empty q [T, H, D], k [S, H, D] and v [S, H, V], but got {shapes}")
+    if not (q.dtype == k.dtype == v.dtype and jnp.issubdtype(q.dtype, jnp.floating)):
+        raise Error(f"mla_prefill needs q, k and v of one floating-point dtype, but got {shapes}")
+    spans = Spans(*(jnp.asarray(field, jnp.int32) for field in spans))
+    batch = spans.query_lens.size
+    if not batch or any(field.shape != (batch,) for field in spans):
+        raise Error(
+            f"each field of spans needs one entry per sequence, but their shapes are {[f.shape for f in spans]}"
+        )
+    if mask is not None and not (mask.dtype == jnp.int32 and mask.ndim == 3 and len(mask) == batch):
+        raise Error(f"the mask must be int32[{batch}, queries, words], but is {mask.dtype}{list(mask.shape)}")
+    if lone and (batch != 1 or len(q) != len(k)):
+        raise Error(f"lone=True promises one sequence whose keys are its own rows, but got {batch} with {shapes}")
+    if not scale > 0 or not (output_scale is None or output_scale > 0):
+        raise Error(f"scale and output_scale must be positive, but are {scale} and {output_scale}")
+    signature = Signature(q.dtype.name, q.shape[2], v.shape[2], float(scale), mask is not None, output_scale, lone)
+    return OPERATION(signature, q, k, v, spans, mask)

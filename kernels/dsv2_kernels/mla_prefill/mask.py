@@ -1,0 +1,32 @@
+"""The packed bit mask of a sparse prefill: key j of a sequence is bit j % 32 of word j // 32."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int32
+
+from dsv2_kernels.mla_prefill.spans import Spans, locate_rows
+
+
+def mask_shape(batch: int, queries: int, keys: int) -> tuple[int, int, int]:
+    """The mask's shape for sequences of at most `queries` new tokens, with at most `keys` keys in one pass."""
+    padded = 128 if queries <= 128 else -(-queries // 256) * 256
+    return batch, padded, -(-max(queries, keys) // 32)
+
+
+def pack_mask(
+    indices: Int32[Array, "tokens k"], spans: Spans, first_keys: Int32[Array, " batch"], *, queries: int, keys: int
+) -> Int32[Array, "batch padded words"]:
+    """The mask that lets each query see the keys that `indices` names.
+
+    `indices` are positions in the query's sequence, distinct within a row, or -1. The key span of sequence b begins at
+    position `first_keys[b]`, and positions outside the span are left out.
+    """
+    batch, padded, words = mask_shape(len(first_keys), queries, keys)
+    sequence, position, _, _ = locate_rows(spans, len(indices))
+    key = indices - jnp.asarray(first_keys)[sequence, None]
+    live = position < jnp.asarray(spans.query_lens)[sequence]
+    key_len = jnp.where(live, jnp.asarray(spans.key_lens)[sequence], 0)
+    wanted = (indices >= 0) & (key >= 0) & (key < key_len[:, None])
+    size = batch * padded * words
+    word = jnp.where(wanted, (sequence * padded + position)[:, None] * words + (key >> 5), size)
+    # XLA has no scatter that ORs, but distinct bits add without carrying.
+    return jnp.zeros(size, jnp.int32).at[word].add(1 << (key & 31), mode="drop").reshape(batch, padded, words)

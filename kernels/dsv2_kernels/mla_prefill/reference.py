@@ -1,0 +1,80 @@
+"""The specification of `mla_prefill`, and the inputs on which candidates are held to it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Float32, Int32
+
+from dsv2_kernels.mla_prefill.mask import mask_shape
+from dsv2_kernels.mla_prefill.merge import quantise_output
+from dsv2_kernels.mla_prefill.spans import Spans, locate_rows
+
+type Queries = Float[Array, "tokens heads key_width"]
+type Keys = Float[Array, "keys heads key_width"]
+type Values = Float[Array, "keys heads value_width"]
+type Mask = Int32[Array, "batch padded words"] | None
+type Attended = tuple[Float[Array, "tokens heads value_width"], Float32[Array, "tokens heads"] | None]
+
+
+@dataclass(frozen=True)
+class Signature:
+    dtype: str
+    key_width: int
+    value_width: int
+    scale: float
+    masked: bool = False
+    output_scale: float | None = None
+    lone: bool = False  # One sequence whose keys are its own rows, and no log-sum-exp is returned.
+
+    def finish(self, out: Array, lse: Array) -> tuple[Array, Array | None]:
+        """The results that this signature asks for, from the plain ones."""
+        return out if self.output_scale is None else quantise_output(out, self.output_scale), None if self.lone else lse
+
+
+def reference(signature: Signature, q: Queries, k: Keys, v: Values, spans: Spans, mask: Mask) -> Attended:
+    rows = locate_rows(spans, len(q))
+    key = jnp.arange(len(k)) - rows.first_key[:, None]
+    sees = (key >= 0) & (key < rows.key_count[:, None])
+    if mask is not None:
+        word = jnp.asarray(mask)[rows.sequence[:, None], rows.position[:, None], key // 32]
+        sees &= (word >> (key % 32)) & 1 == 1
+    sees = sees[:, None]
+
+    q, k, v = (jnp.asarray(x, jnp.float32) for x in (q, k, v))
+    scores = signature.scale * jnp.einsum("thd,shd->ths", q, k, precision=lax.Precision.HIGHEST)
+    scores = jnp.where(sees, scores, jnp.finfo(jnp.float32).min)
+    peak = scores.max(-1, keepdims=True)
+    weights = jnp.exp(scores - peak)
+    total = weights.sum(-1, keepdims=True)
+    out = jnp.einsum("ths,shd->thd", sees * weights / total, v, precision=lax.Precision.HIGHEST).astype(signature.dtype)
+    return signature.finish(out, jnp.where(sees.any(-1), (peak + jnp.log(total))[..., 0], -jnp.inf))
+
+
+def examples(signature: Signature) -> list[tuple[Any, ...]]:
+    rng = np.random.default_rng(0)
+    tokens, keys, heads = 440, 440 if signature.lone else 600, 2
+
+    def normal(rows: int, width: int) -> np.ndarray:
+        return rng.standard_normal((rows, heads, width), np.float32).astype(jnp.dtype(signature.dtype))
+
+    def example(query_lens: list[int], key_starts: list[int], key_lens: list[int], offsets: list[int]) -> tuple:
+        query_starts = np.cumsum(query_lens) - query_lens
+        spans = Spans(*np.array([query_starts, query_lens, key_starts, key_lens, offsets], np.int32))
+        mask = None
+        if signature.masked:
+            mask = rng.integers(-(2**31), 2**31, mask_shape(len(query_lens), tokens, keys), np.int32)
+            mask[:, :128, 4:8] = mask[:, 256:, :4] = mask[:, 5] = 0  # Empty tiles, and a row with no key.
+        q, k = normal(tokens, signature.key_width), normal(keys, signature.key_width)
+        return q, k, normal(keys, signature.value_width), spans, mask
+
+    if signature.lone:
+        return [example([length], [0], [length], [0]) for length in (tokens, 259)]
+    return [
+        # Prompts without context, then padding.
+        example([65, 0, 300, 1], [0, 65, 65, 365], [65, 0, 300, 1], [0, 0, 0, 0]),
+        # Context that is partly causal, absent, wholly visible, and out of the first rows' reach.
+        example([130, 63, 128, 119], [3, 0, 411, 290], [400, 0, 189, 100], [270, 0, 189, -20]),
+    ]

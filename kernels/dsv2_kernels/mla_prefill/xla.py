@@ -1,0 +1,140 @@
+"""Portable attention, a square block of scores at a time.
+
+Query blocks are cut from the packed rows without regard to sequences, so many short prompts share one. Each block
+walks only the keys that one of its rows can see, with an online softmax. The backward pass takes the same walk and
+rebuilds the weights from the log-sum-exp, so both need memory linear in the length.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+from dsv2_kernels.mla_prefill.reference import Attended, Keys, Mask, Queries, Signature, Values
+from dsv2_kernels.mla_prefill.spans import Rows, Spans, locate_rows
+from dsv2_platforms import Target
+
+type Pair = tuple[Array, Array]
+
+
+def run(target: Target, signature: Signature, q: Queries, k: Keys, v: Values, spans: Spans, mask: Mask) -> Attended:
+    # A CPU wants scores that stay in its cache; an accelerator wants few turns of the loop.
+    block = 128 if target.device.platform == "cpu" else 512
+    return signature.finish(*_attend(signature.scale, block, q, k, v, spans, mask))
+
+
+def _product(formula: str, a: Array, b: Array) -> Array:
+    precision = lax.Precision.HIGHEST if b.dtype == jnp.float32 else None
+    return jnp.einsum(formula, a.astype(b.dtype), b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _split(x: Array, block: int) -> Array:
+    """Rows in blocks, the last one filled with zeros."""
+    block = min(block, len(x))
+    return jnp.pad(x, [(0, -len(x) % block)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, block, *x.shape[1:])
+
+
+def _join(blocks: Array, count: int) -> Array:
+    return blocks.reshape(-1, *blocks.shape[2:])[:count]
+
+
+def _walk_keys[State](
+    visit: Callable[[State, Array, Bool[Array, "rows block"]], State],
+    state: State,
+    rows: Rows,
+    mask: Mask,
+    keys: int,
+    block: int,
+) -> State:
+    """Calls `visit(state, first key row, who sees what)` for each block of keys that one of `rows` reaches."""
+
+    def next_visible(cursor: Array | int) -> Array:
+        ahead = jnp.maximum(rows.first_key, cursor)
+        return jnp.where(ahead < rows.first_key + rows.key_count, ahead, keys).min()
+
+    def step(carry: tuple[Array, State]) -> tuple[Array, State]:
+        cursor, state = carry
+        start = jnp.minimum(cursor, keys - block)  # The last block steps back to stay inside the array.
+        column = start + jnp.arange(block, dtype=jnp.int32)
+        key = column - rows.first_key[:, None]
+        sees = (column >= cursor) & (key >= 0) & (key < rows.key_count[:, None])
+        if mask is not None:
+            word = jnp.asarray(mask)[rows.sequence[:, None], rows.position[:, None], key >> 5]
+            sees &= (word >> (key & 31)) & 1 == 1
+        return next_visible(cursor + block), visit(state, start, sees)
+
+    return lax.while_loop(lambda carry: carry[0] < keys, step, (next_visible(0), state))[1]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(scale: float, block: int, q: Queries, k: Keys, v: Values, spans: Spans, mask: Mask) -> Pair:
+    key_block = min(block, len(k))
+
+    def attend_block(inputs: tuple[Array, Rows]) -> Pair:
+        queries, rows = inputs
+
+        def visit(state: tuple[Array, Array, Array], start: Array, sees: Array) -> tuple[Array, Array, Array]:
+            out, total, old_peak = state
+            keys, values = (lax.dynamic_slice_in_dim(x, start, key_block) for x in (k, v))
+            scores = jnp.where(sees, scale * _product("thd,shd->hts", queries, keys), -jnp.inf)
+            peak = jnp.maximum(old_peak, scores.max(-1))
+            weights, decay = jnp.exp(scores - peak[..., None]), jnp.exp(old_peak - peak)
+            out = decay[..., None] * out + _product("hts,shd->htd", weights, values)
+            return out, decay * total + weights.sum(-1), peak
+
+        # The peak starts finite so that a row with no key yet never computes inf - inf.
+        zeros = jnp.zeros((q.shape[1], len(queries)), jnp.float32)
+        state = jnp.zeros((*zeros.shape, v.shape[2]), jnp.float32), zeros, zeros + jnp.finfo(jnp.float32).min
+        out, total, peak = _walk_keys(visit, state, rows, mask, len(k), key_block)
+        out /= jnp.where(total == 0, 1, total)[..., None]
+        return out.swapaxes(0, 1).astype(q.dtype), (peak + jnp.log(total)).T
+
+    out, lse = lax.map(attend_block, jax.tree.map(partial(_split, block=block), (q, locate_rows(spans, len(q)))))
+    return _join(out, len(q)), _join(lse, len(q))
+
+
+def _forward(scale: float, block: int, *inputs: Array) -> tuple[Pair, tuple]:
+    outputs = _attend(scale, block, *inputs)
+    return outputs, (inputs, outputs)
+
+
+def _backward(scale: float, block: int, saved: tuple, cotangents: Pair) -> tuple:
+    (q, k, v, spans, mask), (out, lse) = saved
+    d_out, d_lse = cotangents
+    key_block = min(block, len(k))
+    # The gradient of a score is its weight times (d_out . value - baseline).
+    baseline = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1) - d_lse
+
+    def add_rows(total: Array, part: Array, start: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(
+            total, lax.dynamic_slice_in_dim(total, start, key_block) + part, start, 0
+        )
+
+    def backward_block(d_kv: Pair, inputs: tuple) -> tuple[Pair, Array]:
+        queries, d_out, lse, baseline, rows = inputs
+
+        def visit(state: tuple[Array, Array, Array], start: Array, sees: Array) -> tuple[Array, Array, Array]:
+            d_q, d_k, d_v = state
+            keys, values = (lax.dynamic_slice_in_dim(x, start, key_block) for x in (k, v))
+            scores = scale * _product("thd,shd->hts", queries, keys)
+            weights = jnp.exp(jnp.where(sees, scores - lse.T[..., None], -jnp.inf))
+            d_scores = scale * weights * (_product("thd,shd->hts", d_out, values) - baseline.T[..., None])
+            return (
+                d_q + _product("hts,shd->thd", d_scores, keys),
+                add_rows(d_k, _product("hts,thd->shd", d_scores, queries), start),
+                add_rows(d_v, _product("hts,thd->shd", weights, d_out), start),
+            )
+
+        d_q, d_k, d_v = _walk_keys(visit, (jnp.zeros(queries.shape, jnp.float32), *d_kv), rows, mask, len(k), key_block)
+        return (d_k, d_v), d_q.astype(q.dtype)
+
+    blocks = jax.tree.map(partial(_split, block=block), (q, d_out, lse, baseline, locate_rows(spans, len(q))))
+    zeros = jnp.zeros(k.shape, jnp.float32), jnp.zeros(v.shape, jnp.float32)
+    (d_k, d_v), d_q = lax.scan(backward_block, zeros, blocks)
+    return _join(d_q, len(q)), d_k.astype(k.dtype), d_v.astype(v.dtype), None, None
+
+
+_attend.defvjp(_forward, _backward)
