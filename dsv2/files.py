@@ -1,0 +1,83 @@
+"""Reads the text files that people bring, the same way whatever editor or locale wrote them."""
+
+import codecs
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dsv2.errors import Error
+
+type Location = str | os.PathLike[str]
+
+MAX_BYTES = 256 * 2**20
+LFS_POINTER = b"version https://git-lfs"
+
+# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Location, *, limit: int = MAX_BYTES) -> str:
+    """A UTF-8, UTF-16 or UTF-32 file's text, without its byte-order mark and with "\\n" for every line end."""
+    try:
+        with Path(path).open("rb") as file:
+            # A pipe reports no size, so the read is bounded too.
+            too_large = os.fstat(file.fileno()).st_size > limit or len(data := file.read(limit + 1)) > limit
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {error.strerror}.") from None
+    if too_large:
+        raise Error(f"{path} is larger than the limit of {limit:,} bytes.")
+    if data.startswith(LFS_POINTER):
+        raise lfs_pointer_error(path)
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise Error(f"{path}, line {line}: this is not valid {error.encoding.upper()}. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_lines(path: Location, *, limit: int = MAX_BYTES) -> Iterator[str]:
+    """Every line without its end, empty ones included, so that counting them gives an editor's line numbers."""
+    text = read_text(path, limit=limit)
+    # Not `splitlines`, which also breaks at form feeds and U+2028 inside a line.
+    return iter(text.removesuffix("\n").split("\n") if text else ())
+
+
+def read_json(path: Location, *, limit: int = MAX_BYTES) -> dict[str, Any]:
+    """A file that holds one JSON object."""
+    return parse_json(read_text(path, limit=limit), str(path))
+
+
+def parse_json(text: str, name: str) -> dict[str, Any]:
+    """The JSON object in `text`, which errors call `name`."""
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise Error(f"{name}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}).") from None
+    except (RecursionError, ValueError):
+        raise Error(f"{name} nests too deeply or holds a number that is too long.") from None
+    if not isinstance(value, dict):
+        raise Error(f"{name} must hold a JSON object, not {type(value).__name__}.")
+    return value
+
+
+def lfs_pointer_error(path: Location) -> Error:
+    return Error(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    # Text holds no NUL, so one in the first pair of bytes is the high half of a UTF-16 unit.
+    if len(data) >= 2 and data[:2].count(0) == 1:
+        return "utf-16-be" if data[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
