@@ -1,0 +1,67 @@
+"""The router of a mixture of experts, with the norm before it."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from dsv2_kernels.choose_experts import xla
+from dsv2_kernels.choose_experts.reference import Choice, Signature, examples, reference
+from dsv2_kernels.choose_experts.rule import RouterRule
+from dsv2_kernels.tokens import FEW, MANY, token_class
+from dsv2_platforms import Error, Operation
+
+
+def _published(width: int, experts: int, rule: RouterRule, max_tokens: int | None) -> Signature:
+    return Signature("bfloat16", "bfloat16", width, experts, rule, rule.scoring == "sigmoid", 1e-6, True, max_tokens)
+
+
+OPERATION = Operation[Signature](
+    "choose_experts",
+    reference=reference,
+    examples=examples,
+    signatures=(
+        _published(2048, 64, RouterRule(6), FEW),  # V2-Lite
+        _published(2048, 64, RouterRule(6), None),
+        _published(5120, 160, RouterRule(6, "softmax", 8, 3, scale=16.0), MANY),  # V2
+        _published(7168, 256, RouterRule(8, "sigmoid", 8, 4, True, 2.5), FEW),  # V3
+        _published(576, 3, RouterRule(3, scale=3.0), FEW),  # The default model
+    ),
+    candidates=(xla.CANDIDATE,),
+)
+
+
+def choose_experts(
+    x: Float[Array, "tokens width"],
+    weight: Float[Array, "experts width"],
+    bias: Float[Array, " experts"] | None,
+    rule: RouterRule,
+    *,
+    norm: Float[Array, " width"] | None = None,
+    eps: float = 1e-6,
+    live: Bool[Array, " tokens"] | None = None,
+) -> Choice:
+    """Returns x after the RMS norm, each token's experts (best first; -1 where not `live`) and their float32 weights."""
+    experts, width = weight.shape
+    if x.ndim != 2 or x.shape[1] != width:
+        raise Error(f"choose_experts: the router reads tokens of width {width}, but x has shape {x.shape}")
+    for name, array, shape in (("bias", bias, (experts,)), ("norm", norm, (width,)), ("live", live, x.shape[:1])):
+        if array is not None and array.shape != shape:
+            raise Error(f"choose_experts: {name} has shape {array.shape}, not {shape}")
+    if rule.limits_groups and experts % rule.groups:
+        raise Error(f"choose_experts: {experts} experts do not divide into {rule.groups} groups")
+    eligible = experts // rule.groups * rule.top_groups if rule.limits_groups else experts
+    if not 0 < rule.top_k <= eligible:
+        raise Error(f"choose_experts: cannot choose {rule.top_k} of {eligible} eligible experts")
+    signature = Signature(
+        dtype=x.dtype.name,
+        weight_dtype=weight.dtype.name,
+        width=width,
+        experts=experts,
+        rule=rule,
+        bias=bias is not None,
+        eps=None if norm is None else eps,
+        live=live is not None,
+        max_tokens=token_class(len(x)),
+    )
+    bias = None if bias is None else bias.astype(jnp.float32)
+    norm = None if norm is None else norm.astype(x.dtype)
+    return OPERATION(signature, x, weight, bias, norm, None if live is None else live.astype(bool))

@@ -1,0 +1,69 @@
+"""Small formulas in plain `jax.numpy` that the model and several operations share."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+
+def _einsum(subscripts: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
+    # By default a GPU or TPU shortens float32 operands.
+    precision = jax.lax.Precision.HIGHEST if jnp.result_type(a, b) == jnp.float32 else None
+    product = jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
+    return product.astype(a.dtype if dtype is None else dtype)
+
+
+def contract(subscripts: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
+    """An einsum with float32 accumulation, for small operands. The result has a's dtype unless one is given."""
+    result = a.dtype if dtype is None else dtype
+    # XLA's CPU backend compiles some batched bf16 products that it then cannot run.
+    return jax.lax.platform_dependent(
+        a,
+        b,
+        cpu=lambda a, b: _einsum(subscripts, a.astype(jnp.float32), b.astype(jnp.float32), result),
+        default=lambda a, b: _einsum(subscripts, a, b, result),
+    )
+
+
+def matmul(
+    x: Float[Array, "... inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike | None = None
+) -> Float[Array, "... outputs"]:
+    """A linear layer whose weight lies as in checkpoints. The result has x's dtype unless one is given."""
+
+    def product(x: Array) -> Array:
+        return _einsum("...i,oi->...o", x, weight, dtype)
+
+    def product_of_two(x: Array) -> Array:
+        rows = jax.lax.optimization_barrier(jnp.concatenate([x, x]))
+        return jax.lax.optimization_barrier(product(rows))[:1]
+
+    # For a single bf16 row XLA's CPU backend copies the whole weight to float32; for two rows it does not.
+    if x.shape == (1, weight.shape[1]) and x.dtype == jnp.bfloat16:
+        return jax.lax.platform_dependent(x, cpu=product_of_two, default=product)
+    return product(x)
+
+
+def rms_norm(x: Float[Array, "... width"], weight: Float[Array, " width"], eps: float) -> Float[Array, "... width"]:
+    """Computed in float32 and rounded once."""
+    wide = x.astype(jnp.float32)
+    scale = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+    return (wide * scale * weight.astype(jnp.float32)).astype(x.dtype)
+
+
+def rope(
+    x: Float[Array, "tokens ... width"], cos: Float[Array, "tokens pairs"], sin: Float[Array, "tokens pairs"]
+) -> Float[Array, "tokens ... width"]:
+    """Rotates each pair (2i, 2i + 1) by its token's angle i, and leaves it where it was."""
+    shape = (x.shape[0], *(1,) * (x.ndim - 2), cos.shape[-1])
+    cos, sin = cos.reshape(shape), sin.reshape(shape)
+    pairs = x.astype(jnp.float32).reshape(*x.shape[:-1], x.shape[-1] // 2, 2)
+    even, odd = pairs[..., 0], pairs[..., 1]
+    return jnp.stack([even * cos - odd * sin, odd * cos + even * sin], axis=-1).reshape(x.shape).astype(x.dtype)
+
+
+def write_rows(
+    pages: Float[Array, "pages page_size width"], slots: Int[Array, " tokens"], rows: Float[Array, "tokens width"]
+) -> Float[Array, "pages page_size width"]:
+    """Puts each row in its slot, page * page_size + row. A slot outside the cache, such as -1, is not written."""
+    page, row = jnp.divmod(slots, pages.shape[1])
+    return pages.at[page, row].set(rows.astype(pages.dtype), mode="drop", wrap_negative_indices=False)

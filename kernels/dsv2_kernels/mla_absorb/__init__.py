@@ -1,0 +1,60 @@
+"""All that comes between the projections and absorbed attention: norm, rope, cache write and the absorbed query."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from dsv2_kernels.mla_absorb import xla
+from dsv2_kernels.mla_absorb.reference import Absorbed, Signature, examples, reference
+from dsv2_kernels.tokens import FEW, MANY, token_class
+from dsv2_platforms import Error, Operation
+
+OPERATION = Operation[Signature](
+    "mla_absorb",
+    reference=reference,
+    examples=examples,
+    signatures=(
+        Signature("bfloat16", 128, 64, 512, FEW),  # V2 and V3
+        Signature("bfloat16", 128, 64, 512, MANY),
+        Signature("bfloat16", 192, 64, 512, FEW),  # GLM
+        Signature("bfloat16", 0, 192, 192, FEW),  # The default model
+    ),
+    candidates=(xla.CANDIDATE,),
+)
+
+
+def mla_absorb(
+    q: Float[Array, "tokens heads nope+rope"],
+    kv: Float[Array, "tokens row"],
+    norm: Float[Array, " latent"],
+    kv_b: Float[Array, "_ latent"],
+    cos: Float[Array, "tokens pairs"],
+    sin: Float[Array, "tokens pairs"],
+    pages: Float[Array, "pages page_size row"],
+    slots: Int[Array, " tokens"],
+) -> Absorbed:
+    """Returns the queries as they meet cache rows, and the pages with each token's row in its slot (-1: nowhere).
+
+    A row is kv's latent after its RMS norm, then its rope part rotated. A query is q's nope part times the key half
+    of its head's rows in `kv_b`, then its rope part rotated. Donate `pages` and they are updated in place.
+    """
+    tokens, heads, head_width = q.shape
+    latent, rope = len(norm), 2 * cos.shape[-1]
+    nope = head_width - rope
+    wanted = {
+        "kv": (kv, (tokens, latent + rope)),
+        "cos": (cos, (tokens, rope // 2)),
+        "sin": (sin, (tokens, rope // 2)),
+        "pages": (pages, (*pages.shape[:2], latent + rope)),
+        "slots": (slots, (tokens,)),
+    }
+    for name, (array, shape) in wanted.items():
+        if array.shape != shape:
+            raise Error(f"mla_absorb: {name} has shape {array.shape}, not {shape}")
+    if kv_b.shape[1:] != (latent,) or len(kv_b) % heads or not 0 <= nope <= len(kv_b) // heads:
+        raise Error(f"mla_absorb: kv_b of shape {kv_b.shape} does not fit q {q.shape}, rope {rope}, latent {latent}")
+    if pages.dtype != q.dtype:
+        raise Error(f"mla_absorb: the cache holds {pages.dtype}, but the queries are {q.dtype}")
+    signature = Signature(q.dtype.name, nope, rope, latent, token_class(tokens))
+    kv, norm, kv_b = (array.astype(q.dtype) for array in (kv, norm, kv_b))
+    cos, sin = cos.astype(jnp.float32), sin.astype(jnp.float32)
+    return OPERATION(signature, q, kv, norm, kv_b, cos, sin, pages, slots.astype(jnp.int32))

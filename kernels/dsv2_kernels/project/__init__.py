@@ -1,0 +1,66 @@
+"""Linear layers, with the norm before them and the activation or the residual after."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from dsv2_kernels.project import xla
+from dsv2_kernels.project.reference import Signature, examples, reference
+from dsv2_kernels.tokens import FEW, MANY, token_class
+from dsv2_platforms import Error, Operation
+
+OPERATION = Operation[Signature](
+    "project",
+    reference=reference,
+    examples=examples,
+    signatures=(
+        Signature("bfloat16", "bfloat16", 2048, 2, 1e-6, False, False, FEW),  # V2-Lite: queries and latent
+        Signature("bfloat16", "bfloat16", 2048, 2, 1e-6, False, False, MANY),
+        Signature("bfloat16", "bfloat16", 10944, 1, None, False, True, FEW),  # V2-Lite: dense down
+        Signature("bfloat16", "float32", 2048, 1, 1e-6, False, False, FEW),  # V2-Lite: logits
+        Signature("bfloat16", "bfloat16", 7168, 2, 1e-6, True, False, FEW),  # V3: dense gate and up
+        Signature("bfloat16", "bfloat16", 576, 1, None, False, True, MANY),  # The default model: attention's output
+    ),
+    candidates=(xla.CANDIDATE,),
+)
+
+
+def project(
+    x: Float[Array, "tokens width"],
+    weights: Sequence[Float[Array, "_ width"]],
+    *,
+    norm: Float[Array, " width"] | None = None,
+    eps: float = 1e-6,
+    gated: bool = False,
+    residual: Float[Array, "tokens _"] | None = None,
+    dtype: DTypeLike | None = None,
+) -> tuple[Float[Array, "tokens _"], ...]:
+    """Multiplies x, after an RMS norm if `norm` is given, by each weight. Everything is read in x's dtype.
+
+    `gated` turns the products a and b of two weights into the one result silu(a) * b. `residual` is added to the
+    only result. `dtype` is the results' dtype, if not x's.
+    """
+    shapes = [weight.shape for weight in weights]
+    if x.ndim != 2 or not shapes or any(shape[1:] != x.shape[1:] for shape in shapes):
+        raise Error(f"project: x of shape {x.shape} does not fit weights of shapes {shapes}")
+    if norm is not None and norm.shape != x.shape[1:]:
+        raise Error(f"project: x has width {x.shape[1]}, but norm has shape {norm.shape}")
+    if gated and (len(shapes) != 2 or shapes[0] != shapes[1]):
+        raise Error(f"project: gated needs two weights of one shape, not {shapes}")
+    results = [(len(x), rows) for rows, _ in shapes[: 1 if gated else None]]
+    if residual is not None and results != [residual.shape]:
+        raise Error(f"project: a residual of shape {residual.shape} cannot be added to results of shapes {results}")
+    signature = Signature(
+        dtype=x.dtype.name,
+        out_dtype=jnp.dtype(x.dtype if dtype is None else dtype).name,
+        width=x.shape[1],
+        weights=len(weights),
+        eps=None if norm is None else eps,
+        gated=gated,
+        residual=residual is not None,
+        max_tokens=token_class(len(x)),
+    )
+    norm, residual = (None if array is None else array.astype(x.dtype) for array in (norm, residual))
+    return OPERATION(signature, x, tuple(weight.astype(x.dtype) for weight in weights), norm, residual)
