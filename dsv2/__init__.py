@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dsv2.checkpoint import load, save
     from dsv2.config import Config
-    from dsv2.engine import LLM, Completion
+    from dsv2.engine.completion import Completion
+    from dsv2.engine.llm import LLM
     from dsv2.errors import Error
     from dsv2.model import Model
     from dsv2.report import kernel_report
@@ -15,8 +16,8 @@ __all__ = ["LLM", "Completion", "Config", "Error", "Model", "kernel_report", "lo
 
 # Names resolve on first use, so that `dsv2 --help` answers without importing JAX.
 _HOMES = {
-    "LLM": "dsv2.engine",
-    "Completion": "dsv2.engine",
+    "LLM": "dsv2.engine.llm",
+    "Completion": "dsv2.engine.completion",
     "Config": "dsv2.config",
     "Error": "dsv2.errors",
     "Model": "dsv2.model",
