@@ -2,6 +2,7 @@
 
 from dsv2_kernels.choose_experts import choose_experts
 from dsv2_kernels.choose_experts.rule import RouterRule
+from dsv2_kernels.experts import experts
 from dsv2_kernels.index_topk import index_topk
 from dsv2_kernels.mla_absorb import mla_absorb
 from dsv2_kernels.mla_decode import mla_decode
@@ -16,6 +17,7 @@ __all__ = [
     "RouterRule",
     "Spans",
     "choose_experts",
+    "experts",
     "index_topk",
     "masked_mha_workspace_fits",
     "merge_attention",

@@ -1,0 +1,64 @@
+"""The mixture of experts: each token goes through the gated MLPs that it chose, and through the shared one."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from dsv2_kernels.experts import ragged_dot, xla
+from dsv2_kernels.experts.reference import FEW_TOKENS, SIGNATURES, Mlp, Signature, examples, reference
+from dsv2_platforms import Candidate, Error, Operation, Requires
+
+OPERATION = Operation[Signature](
+    "experts",
+    reference=reference,
+    examples=examples,
+    signatures=SIGNATURES,
+    candidates=(
+        Candidate("ragged_dot", ragged_dot.run, Requires(platforms=("tpu",))),
+        Candidate("xla", xla.run),
+    ),
+)
+
+
+def experts(
+    x: Float[Array, "tokens hidden"],
+    ids: Int[Array, "tokens top_k"],
+    weights: Float[Array, "tokens top_k"],
+    gate: Float[Array, "experts width hidden"],
+    up: Float[Array, "experts width hidden"],
+    down: Float[Array, "experts hidden width"],
+    *,
+    shared: Mlp | None = None,
+    residual: Float[Array, "tokens hidden"] | None = None,
+) -> Float[Array, "tokens hidden"]:
+    """`residual + shared(x) + Σ weights · expert[ids](x)`, where an MLP is `down(silu(gate(x)) · up(x))`.
+
+    `shared` is one more MLP's `(gate, up, down)`, of any width. An id outside `[0, experts)`, as for padding or for
+    another device's expert, adds nothing and costs nothing. An id that a token names twice counts twice.
+    """
+    if (x.ndim, ids.ndim, gate.ndim) != (2, 2, 3):
+        raise Error(f"experts: x, ids and gate need 2, 2 and 3 axes, but are {x.shape}, {ids.shape} and {gate.shape}")
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise Error(f"experts: ids must be integers, not {ids.dtype}")
+    (tokens, hidden), top_k, (count, width, _) = x.shape, ids.shape[1], gate.shape
+    if not (top_k and count):
+        raise Error(f"experts: there must be an expert and a choice, but gate is {gate.shape} and ids {ids.shape}")
+    shared_width = 0 if shared is None else len(shared[0])
+    shared_gate, shared_up, shared_down = shared or (None, None, None)
+    for name, array, shape, dtype in (
+        ("ids", ids, (tokens, top_k), ids.dtype),
+        ("weights", weights, (tokens, top_k), weights.dtype),
+        ("gate", gate, (count, width, hidden), x.dtype),
+        ("up", up, (count, width, hidden), x.dtype),
+        ("down", down, (count, hidden, width), x.dtype),
+        ("the shared gate", shared_gate, (shared_width, hidden), x.dtype),
+        ("the shared up", shared_up, (shared_width, hidden), x.dtype),
+        ("the shared down", shared_down, (hidden, shared_width), x.dtype),
+        ("residual", residual, (tokens, hidden), x.dtype),
+    ):
+        if array is not None and (array.shape, array.dtype) != (shape, dtype):
+            raise Error(f"experts: {name} must be {dtype}{list(shape)}, not {array.dtype}{list(array.shape)}")
+    if tokens == 0:
+        return x
+    max_tokens = FEW_TOKENS if tokens <= FEW_TOKENS else None
+    signature = Signature(x.dtype.name, hidden, width, top_k, shared_width, residual is not None, max_tokens)
+    return OPERATION(signature, x, ids.astype(jnp.int32), weights.astype(jnp.float32), gate, up, down, shared, residual)

@@ -1,0 +1,84 @@
+"""What `experts` computes, and the inputs on which a candidate must show that it does the same."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+type Mlp = tuple[Float[Array, "width hidden"], Float[Array, "width hidden"], Float[Array, "hidden width"]]
+
+FEW_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The number of experts is not here: a candidate serves any."""
+
+    dtype: str
+    hidden: int
+    width: int
+    top_k: int
+    shared_width: int = 0
+    residual: bool = False
+    max_tokens: int | None = None  # FEW_TOKENS, or None for any number.
+
+
+def reference(
+    signature: Signature,
+    x: Float[Array, "tokens hidden"],
+    ids: Int[Array, "tokens top_k"],
+    weights: Float[Array, "tokens top_k"],
+    gate: Float[Array, "experts width hidden"],
+    up: Float[Array, "experts width hidden"],
+    down: Float[Array, "experts hidden width"],
+    shared: Mlp | None,
+    residual: Float[Array, "tokens hidden"] | None,
+) -> Float[Array, "tokens hidden"]:
+    def linear(x: Array, weight: Array) -> Array:
+        return jnp.matmul(x.astype(jnp.float32), weight.astype(jnp.float32).T, precision="highest")
+
+    def mlp(gate: Array, up: Array, down: Array) -> Array:
+        return linear(jax.nn.silu(linear(x, gate)) * linear(x, up), down)
+
+    chosen = ids == jnp.arange(len(gate))[:, None, None]
+    shares = jnp.where(chosen, weights, 0).sum(-1, keepdims=True)
+    out = (shares * jax.vmap(mlp)(gate, up, down)).sum(0)
+    if shared is not None:
+        out += mlp(*shared)
+    if residual is not None:
+        out += residual
+    return out.astype(x.dtype)
+
+
+def examples(signature: Signature) -> list[tuple[Any, ...]]:
+    """Even and lopsided choices among four experts, with repeated ids, ids out of range and a token with none."""
+    rng = np.random.default_rng(0)
+    dtype, hidden, width = jnp.dtype(signature.dtype), signature.hidden, signature.width
+    experts, tokens = 4, signature.max_tokens or 211
+
+    def matrix(*shape: int) -> np.ndarray:
+        # Drawing every weight would take seconds. With a prime period, no two nearby rows are alike.
+        return np.resize((rng.standard_normal(100_003) / np.sqrt(shape[-1])).astype(dtype), shape)
+
+    def mlp(width: int, *stack: int) -> tuple[np.ndarray, ...]:
+        return matrix(*stack, width, hidden), matrix(*stack, width, hidden), matrix(*stack, hidden, width)
+
+    x, residual = rng.standard_normal((2, tokens, hidden)).astype(dtype)
+    weights = rng.uniform(0.1, 0.5, (tokens, signature.top_k)).astype(np.float32)
+    even = rng.integers(0, experts, weights.shape, np.int32)
+    lopsided = rng.choice(np.array([-1, 0, 2, 3, experts], np.int32), weights.shape, p=[0.5, 0.02, 0.3, 0.08, 0.1])
+    lopsided[tokens // 2] = -1
+    routed = mlp(width, experts)
+    shared = mlp(signature.shared_width) if signature.shared_width else None
+    return [(x, ids, weights, *routed, shared, residual if signature.residual else None) for ids in (even, lopsided)]
+
+
+SIGNATURES = (
+    Signature("bfloat16", 2048, 1408, 6, shared_width=2816, residual=True),
+    Signature("bfloat16", 2048, 1408, 6, shared_width=2816, residual=True, max_tokens=FEW_TOKENS),
+    Signature("bfloat16", 576, 384, 3, shared_width=384, residual=True),
+    Signature("bfloat16", 576, 384, 3, shared_width=384, residual=True, max_tokens=FEW_TOKENS),
+)

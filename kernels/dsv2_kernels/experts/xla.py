@@ -1,0 +1,116 @@
+"""The portable candidate: a loop over tiles of tokens that chose the same expert.
+
+The choices are sorted by expert and each expert's run is cut into tiles of one static height. The loop runs over the
+tiles that exist, so an expert that nobody chose is never read. JAX cannot reverse such a loop, so the gradient is a
+second loop over the same tiles, which recomputes each and keeps no activations.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from dsv2_kernels.experts.reference import Mlp, Signature
+from dsv2_platforms import Target
+
+MAX_HEIGHT = 512
+
+
+class Tiles(NamedTuple):
+    count: Int[Array, ""]
+    experts: Int[Array, " tiles"]
+    choices: Int[Array, "tiles height"]  # Indices into the flattened ids; one past the end in unused places.
+
+
+def cut_into_tiles(ids: Int[Array, "tokens top_k"], experts: int) -> Tiles:
+    # Twice the mean group, so that most experts are read once.
+    height = min(len(ids), MAX_HEIGHT, 2 * -(-ids.size // experts))
+    keys = jnp.where(ids < 0, experts, ids).ravel()
+    sizes = jnp.zeros(experts, jnp.int32).at[keys].add(1, mode="drop")
+    tiles = -(-sizes // height)
+    tile = jnp.arange(min(ids.size, ids.size // height + experts))
+    expert = (tile[:, None] >= tiles.cumsum()[:-1]).sum(1)
+    rank = (tile - (tiles.cumsum() - tiles)[expert])[:, None] * height + jnp.arange(height)
+    choices = jnp.argsort(keys).at[(sizes.cumsum() - sizes)[expert, None] + rank].get(mode="clip")
+    return Tiles(tiles.sum(), expert, jnp.where(rank < sizes[expert, None], choices, ids.size))
+
+
+def _linear(x: Float[Array, "rows in"], weight: Float[Array, "out in"]) -> Float[Array, "rows out"]:
+    precision = "highest" if x.dtype == jnp.float32 else None
+    return jnp.einsum("ri,oi->ro", x, weight, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _mlp(x: Float[Array, "rows hidden"], mlp: Mlp) -> Float[Array, "rows hidden"]:
+    gate, up, down = mlp
+    return _linear((jax.nn.silu(_linear(x, gate)) * _linear(x, up)).astype(x.dtype), down)
+
+
+def _weighted_mlp(x: Float[Array, "rows hidden"], weights: Float[Array, " rows"], mlp: Mlp) -> Array:
+    return weights[:, None] * _mlp(x, mlp)
+
+
+def _rows(array: Array, rows: Array) -> Array:
+    return array.at[rows].get(mode="fill", fill_value=0)
+
+
+def _operands(tiles: Tiles, tile: Array, x: Array, weights: Array, stacks: Mlp) -> tuple[Array, tuple[Any, ...]]:
+    """A tile's tokens, and the arguments of `_weighted_mlp` for it."""
+    choices = tiles.choices[tile]
+    tokens = choices // weights.shape[1]
+    mlp = tuple(stack[tiles.experts[tile]] for stack in stacks)
+    return tokens, (_rows(x, tokens), _rows(weights.ravel(), choices), mlp)
+
+
+@jax.custom_vjp
+def _routed(tiles: Tiles, x: Array, weights: Array, stacks: Mlp) -> Float[Array, "tokens hidden"]:
+    def add_tile(tile: Array, out: Array) -> Array:
+        tokens, operands = _operands(tiles, tile, x, weights, stacks)
+        return out.at[tokens].add(_weighted_mlp(*operands), mode="drop")
+
+    return lax.fori_loop(0, tiles.count, add_tile, jnp.zeros_like(x, jnp.float32))
+
+
+def _routed_backward(saved: tuple[Any, ...], d_out: Array) -> tuple[Any, ...]:
+    tiles, *inputs = saved
+
+    def add_tile(tile: Array, sums: list[Any]) -> list[Any]:
+        tokens, operands = _operands(tiles, tile, *inputs)
+        d_rows, d_shares, d_mlp = jax.vjp(_weighted_mlp, *operands)[1](_rows(d_out, tokens))
+        d_x, d_weights, d_stacks = sums
+        return [
+            d_x.at[tokens].add(d_rows, mode="drop"),
+            d_weights.at[tokens, tiles.choices[tile] % d_weights.shape[1]].add(d_shares, mode="drop"),
+            jax.tree.map(lambda stack, d: stack.at[tiles.experts[tile]].add(d), d_stacks, d_mlp),
+        ]
+
+    sums = lax.fori_loop(0, tiles.count, add_tile, jax.tree.map(lambda a: jnp.zeros_like(a, jnp.float32), inputs))
+    return None, *jax.tree.map(lambda total, primal: total.astype(primal.dtype), sums, inputs)
+
+
+_routed.defvjp(lambda *inputs: (_routed(*inputs), inputs), _routed_backward)
+
+
+def add_unrouted(routed: Array, x: Array, shared: Mlp | None, residual: Array | None) -> Float[Array, "tokens hidden"]:
+    """The operation's result, given the routed experts' float32 sum."""
+    if shared is not None:
+        routed += _mlp(x, shared)
+    if residual is not None:
+        routed += residual
+    return routed.astype(x.dtype)
+
+
+def run(
+    target: Target,
+    signature: Signature,
+    x: Array,
+    ids: Array,
+    weights: Array,
+    gate: Array,
+    up: Array,
+    down: Array,
+    shared: Mlp | None,
+    residual: Array | None,
+) -> Float[Array, "tokens hidden"]:
+    return add_unrouted(_routed(cut_into_tiles(ids, len(gate)), x, weights, (gate, up, down)), x, shared, residual)
