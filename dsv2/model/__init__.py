@@ -1,0 +1,21 @@
+"""The Flax model. It calls operations, and never asks what hardware it is on."""
+
+from dsv2.model.cache import PAGE_SIZE, Cache, Pages, page_bytes
+from dsv2.model.planning import plan_prefill
+from dsv2.model.step import PrefillPlan, Step
+from dsv2.model.transformer import Model, abstract_model, forward, head, new_pages
+
+__all__ = [
+    "PAGE_SIZE",
+    "Cache",
+    "Model",
+    "Pages",
+    "PrefillPlan",
+    "Step",
+    "abstract_model",
+    "forward",
+    "head",
+    "new_pages",
+    "page_bytes",
+    "plan_prefill",
+]

@@ -1,0 +1,54 @@
+"""The paged cache: for each token and layer the latent and the rope key, and the indexer's key where there is one."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from dsv2.config import Config
+from dsv2.model.sharding import placement
+
+PAGE_SIZE = 64
+
+
+class LayerPages(NamedTuple):
+    latents: Float[Array, "pages page_size latent+rope"]
+    index_keys: Float[Array, "pages page_size index_width"] | None
+
+
+type Pages = tuple[LayerPages, ...]
+
+
+def _index_widths(config: Config) -> list[int]:
+    if config.indexer is None:
+        return [0] * config.num_hidden_layers
+    return [config.indexer.head_dim * own for own in config.indexer.layers]
+
+
+def page_bytes(config: Config, dtype: DTypeLike) -> int:
+    """The size of one page over all layers. Every device of a mesh holds all pages: the heads share them."""
+    widths = sum(config.kv_lora_rank + config.qk_rope_head_dim + width for width in _index_widths(config))
+    return PAGE_SIZE * widths * jnp.dtype(dtype).itemsize
+
+
+def empty_pages(config: Config, count: int, dtype: DTypeLike, mesh: Mesh | None) -> Pages:
+    def pages(width: int) -> Array:
+        return jnp.zeros((count, PAGE_SIZE, width), dtype, device=placement(mesh))
+
+    latent = config.kv_lora_rank + config.qk_rope_head_dim
+    return tuple(LayerPages(pages(latent), pages(width) if width else None) for width in _index_widths(config))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Cache:
+    """A fixed batch of sequences for a user's own loop, from `Model.new_cache`. Donate it to each compiled step."""
+
+    pages: Pages
+    page_table: Int[Array, "batch pages"]
+    lengths: Int[Array, " batch"]  # Tokens that each sequence holds.
+    capacity: int = field(metadata={"static": True})  # Tokens that each can hold.

@@ -1,0 +1,100 @@
+"""The feed-forward half of a layer: one gated MLP, or a few routed experts beside the shared ones."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Bool, Float, Int
+
+import dsv2_kernels as ops
+from dsv2.config import Config
+from dsv2.model.capture import Recorder
+from dsv2.model.layers import Init, Layer, Linear, effective_weight, fold_norm, is_stock, project
+from dsv2.model.sharding import AXES, COLUMNS, ROWS, WHOLE, on_each_device
+
+_UP, _DOWN = P("expert", "tensor", None), P("expert", None, "tensor")
+
+
+class MLP(nnx.Module):
+    def __init__(self, hidden: int, width: int, init: Init) -> None:
+        self.gate_proj = Linear(hidden, width, init, ROWS)
+        self.up_proj = Linear(hidden, width, init, ROWS)
+        self.down_proj = Linear(width, hidden, init, COLUMNS)
+
+    def __call__(
+        self, x: Float[Array, "tokens hidden"], norm: Layer | None = None, residual: Array | None = None
+    ) -> Float[Array, "tokens hidden"]:
+        [inner] = project(x, self.gate_proj, self.up_proj, norm=norm, gated=True)
+        return project(inner, self.down_proj, residual=residual)[0]
+
+
+class Experts(nnx.Module):
+    """The routed experts' gated MLPs, stacked: each weight is [experts, out, in]."""
+
+    def __init__(self, count: int, hidden: int, width: int, init: Init) -> None:
+        self.mesh = init.mesh
+        self.gate_proj = init.normal((count, width, hidden), _UP)
+        self.up_proj = init.normal((count, width, hidden), _UP)
+        self.down_proj = init.normal((count, hidden, width), _DOWN)
+
+    def __call__(
+        self,
+        x: Float[Array, "tokens hidden"],
+        ids: Int[Array, "tokens k"],
+        weights: Float[Array, "tokens k"],
+        residual: Float[Array, "tokens hidden"],
+        shared: tuple[Array, Array, Array] | None = None,
+    ) -> Float[Array, "tokens hidden"]:
+        stacks = self.gate_proj[...], self.up_proj[...], self.down_proj[...]
+        if self.mesh is None:
+            return ops.experts(x, ids, weights, *stacks, shared=shared, residual=residual)
+
+        def local(x: Array, ids: Array, weights: Array, *stacks: Array) -> Array:
+            # Other devices' experts fall outside this device's range of ids, and the operation skips them.
+            first = jax.lax.axis_index("expert") * len(stacks[0])
+            return jax.lax.psum(ops.experts(x, ids - first, weights, *stacks).astype(jnp.float32), AXES)
+
+        routed = on_each_device(self.mesh, local, (WHOLE, WHOLE, WHOLE, _UP, _UP, _DOWN), WHOLE)
+        return (residual + routed(x, ids, weights, *stacks)).astype(x.dtype)
+
+
+class MoE(nnx.Module):
+    def __init__(self, config: Config, init: Init) -> None:
+        self.rule, self.mesh = config.router, init.mesh
+        hidden, width, count = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts
+        self.gate = Linear(hidden, count, init)
+        if config.router.scoring == "sigmoid":
+            self.gate.e_score_correction_bias = init.constant(count, 0.0, jnp.float32)
+        self.experts = Experts(count, hidden, width, init)
+        self.shared_experts = MLP(hidden, config.n_shared_experts * width, init) if config.n_shared_experts else None
+
+    def __call__(
+        self, x: Float[Array, "tokens hidden"], norm: Layer, live: Bool[Array, " tokens"], record: Recorder
+    ) -> Float[Array, "tokens hidden"]:
+        """x + experts(norm(x)). Rows that are not `live` choose no expert."""
+        router = effective_weight(self.gate, "the router's gate", x.shape[-1], x.dtype)
+        inputs, gain, eps = fold_norm(x, norm)
+
+        def choose(x: Array, router: Array, bias: Array | None, gain: Array | None, live: Array) -> tuple[Array, ...]:
+            return tuple(ops.choose_experts(x, router, bias, self.rule, norm=gain, eps=eps, live=live))
+
+        normed, ids, weights = on_each_device(self.mesh, choose, WHOLE, WHOLE)(
+            inputs, router, _selection_bias(self.gate), gain, live
+        )
+        record("experts", lambda: ids)
+        record("expert_weights", lambda: weights)
+
+        if (shared := self.shared_experts) is None:
+            return self.experts(normed, ids, weights, x)
+        if self.mesh is None and type(shared) is MLP and is_stock(shared.gate_proj, shared.up_proj, shared.down_proj):
+            matrices = shared.gate_proj.weight[...], shared.up_proj.weight[...], shared.down_proj.weight[...]
+            return self.experts(normed, ids, weights, x, matrices)
+        return self.experts(normed, ids, weights, (x + shared(normed)).astype(x.dtype))
+
+
+def _selection_bias(gate: Any) -> Float[Array, " experts"] | None:
+    """Checkpoints keep the bias on the gate, which a user may have wrapped in an adapter."""
+    found = (node[...] for path, node in nnx.iter_graph(gate) if path[-1:] == ("e_score_correction_bias",))
+    return next(found, None)

@@ -1,0 +1,57 @@
+"""The indexer of DeepSeek-V3.2 and GLM-5: a cheap score that picks the keys each query attends to."""
+
+from functools import partial
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+import dsv2_kernels as ops
+from dsv2.config import Config
+from dsv2.model.layers import Init, Layer, LayerNorm, Linear, project
+from dsv2.model.rope import rotate_head
+from dsv2.model.sharding import WHOLE, on_each_device
+from dsv2.model.step import Rows
+from dsv2_kernels.formulas import write_rows
+from dsv2_kernels.routing import Route
+
+
+class Indexer(nnx.Module):
+    """score(query, key) = Σₕ wₕ·relu(qₕ·k), with one key for all heads. Every device of a mesh computes all of it."""
+
+    def __init__(self, config: Config, init: Init) -> None:
+        assert config.indexer is not None and config.q_lora_rank is not None
+        self.config, self.mesh = config.indexer, init.mesh
+        heads, width = config.indexer.heads, config.indexer.head_dim
+        self.wq_b = Linear(config.q_lora_rank, heads * width, init)
+        self.wk = Linear(config.hidden_size, width, init)
+        self.k_norm = LayerNorm(width, 1e-6, init)
+        self.weights_proj = Linear(config.hidden_size, heads, init)
+
+    def __call__(
+        self,
+        x: Float[Array, "tokens hidden"],
+        norm: Layer,
+        q_latent: Float[Array, "tokens q_rank"],
+        q_norm: Layer,
+        rows: Rows,
+        pages: Float[Array, "pages page_size width"],
+    ) -> tuple[Int[Array, "tokens k"] | None, Array]:
+        """Caches the new keys. Returns each query's top positions, or None if the step attends to all of them."""
+        config, step = self.config, rows.step
+        rotate = partial(rotate_head, cos=rows.cos, sin=rows.sin, interleaved=config.interleaved)
+
+        key, weights = project(x, self.wk, self.weights_proj, norm=norm, dtype=jnp.float32)
+        pages = write_rows(pages, rows.slots, rotate(self.k_norm(key)[:, None])[:, 0].astype(pages.dtype))
+        if step.route is Route.DENSE:
+            return None, pages
+
+        [q] = project(q_latent, self.wq_b, norm=q_norm)
+        q = rotate(q.reshape(len(x), config.heads, config.head_dim))
+        weights *= (config.heads * config.head_dim) ** -0.5
+        # The operation takes its queries back to back; in a decode step an empty sequence has a row too.
+        lens = jnp.ones_like(step.query_lens) if step.plan is None else step.query_lens
+        top_k = on_each_device(self.mesh, partial(ops.index_topk, k=config.topk), WHOLE, WHOLE)(
+            q, weights, pages, step.page_table, lens, step.context_lens
+        )
+        return jnp.where(rows.live[:, None], top_k, -1), pages

@@ -1,0 +1,158 @@
+"""Weights, projections and norms, and the rule that lets a user replace any of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+import dsv2_kernels as ops
+from dsv2.errors import Error
+from dsv2.model.sharding import COLUMNS, ROWS, WHOLE, on_each_device, placement, replicate
+from dsv2_kernels.formulas import rms_norm
+
+type Layer = Callable[[Array], Array]
+
+
+@dataclass(frozen=True)
+class Init:
+    """Makes weights where they belong on the mesh. With no `rngs` it makes only their shapes."""
+
+    dtype: jnp.dtype
+    rngs: nnx.Rngs | None
+    mesh: Mesh | None
+
+    def normal(self, shape: tuple[int, ...], spec: PartitionSpec = WHOLE, std: float | None = None) -> nnx.Param:
+        sharding = placement(self.mesh, spec)
+        if self.rngs is None:
+            return nnx.Param(jax.ShapeDtypeStruct(shape, self.dtype, sharding=sharding))
+        return nnx.Param(_sampler(shape, self.dtype, sharding)(self.rngs.params(), std or shape[-1] ** -0.5))
+
+    def constant(self, size: int, value: float, dtype: DTypeLike | None = None) -> nnx.Param:
+        dtype, sharding = dtype or self.dtype, placement(self.mesh)
+        if self.rngs is None:
+            return nnx.Param(jax.ShapeDtypeStruct((size,), dtype, sharding=sharding))
+        return nnx.Param(jnp.full(size, value, dtype, device=sharding))
+
+
+@cache
+def _sampler(shape: tuple[int, ...], dtype: jnp.dtype, sharding: NamedSharding | None) -> Callable[..., Array]:
+    # Compiled, so that no device ever holds a float32 or unsharded copy.
+    return jax.jit(lambda key, std: (std * jax.random.normal(key, shape)).astype(dtype), out_shardings=sharding)
+
+
+class Linear(nnx.Module):
+    """x ↦ x·weightᵀ, with `weight` stored [out, in] as checkpoints store it."""
+
+    def __init__(self, in_features: int, out_features: int, init: Init, spec: PartitionSpec = WHOLE) -> None:
+        self.in_features, self.out_features = in_features, out_features
+        self.mesh, self.spec = init.mesh, spec
+        self.weight = init.normal((out_features, in_features), spec)
+
+    def __call__(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
+        rows = x.reshape(-1, self.in_features).astype(self.weight.dtype)
+        [y] = _fused(rows, [self])
+        return y.reshape(*x.shape[:-1], self.out_features)
+
+
+class Embedding(Linear):
+    """A row for each token. As a projection it is the output head of a model with tied embeddings."""
+
+    def __init__(self, width: int, vocabulary: int, init: Init, std: float | None) -> None:
+        self.in_features, self.out_features = width, vocabulary
+        self.mesh, self.spec = init.mesh, ROWS
+        self.weight = init.normal((vocabulary, width), ROWS, std)
+
+    def lookup(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:
+        # A compiled program cannot raise: an id outside the vocabulary gives NaN, not some other token's row.
+        return replicate(self.mesh, self.weight[...].at[tokens].get(mode="fill", wrap_negative_indices=False))
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, width: int, eps: float, init: Init) -> None:
+        self.eps = eps
+        self.weight = init.constant(width, 1.0)
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        return rms_norm(x, self.weight[...], self.eps)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, width: int, eps: float, init: Init) -> None:
+        self.eps = eps
+        self.weight = init.constant(width, 1.0)
+        self.bias = init.constant(width, 0.0)
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        centred = x.astype(jnp.float32) - x.mean(-1, keepdims=True, dtype=jnp.float32)
+        return (rms_norm(centred, self.weight[...], self.eps) + self.bias[...]).astype(x.dtype)
+
+
+def is_stock(*modules: Any) -> bool:
+    """Whether a kernel may read these modules' weights and skip calling them. A wrapper or subclass must be called."""
+    return all(type(module) in (Linear, Embedding, RMSNorm) for module in modules)
+
+
+def fold_norm(x: Array, norm: Layer | None) -> tuple[Array, Array | None, float]:
+    """The input, weight and epsilon with which a kernel applies `norm`; a replaced norm is applied here instead."""
+    if isinstance(norm, RMSNorm) and is_stock(norm):
+        return x, norm.weight[...], norm.eps
+    return (x if norm is None else norm(x).astype(x.dtype)), None, 0.0
+
+
+def project(
+    x: Float[Array, "tokens in"],
+    *projections: Any,
+    norm: Layer | None = None,
+    gated: bool = False,
+    residual: Float[Array, "tokens out"] | None = None,
+    dtype: DTypeLike | None = None,
+) -> tuple[Array, ...]:
+    """Each projection of norm(x), in one launch where it can be. `gated` gives silu(first)·second."""
+    if is_stock(*projections):
+        return _fused(x, list(projections), norm, gated, residual, dtype)
+    normed = x if norm is None else norm(x).astype(x.dtype)
+    ys = [projection(normed) for projection in projections]
+    if gated:
+        ys = [jax.nn.silu(ys[0].astype(jnp.float32)) * ys[1]]
+    return tuple((y if residual is None else y + residual).astype(dtype or x.dtype) for y in ys)
+
+
+def _fused(
+    x: Array,
+    linears: list[Linear],
+    norm: Layer | None = None,
+    gated: bool = False,
+    residual: Array | None = None,
+    dtype: DTypeLike | None = None,
+) -> tuple[Array, ...]:
+    mesh, specs = linears[0].mesh, tuple(linear.spec for linear in linears)
+    weights = tuple(linear.weight[...] for linear in linears)
+    x, gain, eps = fold_norm(x, norm)
+    kernel = partial(ops.project, eps=eps, gated=gated)
+    if mesh is None:
+        return kernel(x, weights, norm=gain, residual=residual, dtype=dtype)
+    if specs == (COLUMNS,):  # Each device holds a part of the sum, so the residual comes last.
+        summed = on_each_device(
+            mesh, lambda x, w: jax.lax.psum(kernel(x, w, dtype=jnp.float32)[0], "tensor"), (COLUMNS, specs), WHOLE
+        )(x, weights)
+        return ((summed if residual is None else summed + residual).astype(dtype or x.dtype),)
+    outputs = tuple(COLUMNS if spec == ROWS else WHOLE for spec in specs[: 1 if gated else None])
+    return on_each_device(
+        mesh, lambda x, w, gain: tuple(kernel(x, w, norm=gain, dtype=dtype)), (WHOLE, specs, WHOLE), outputs
+    )(x, weights, gain)
+
+
+def effective_weight(module: Any, name: str, in_features: int, dtype: DTypeLike) -> Float[Array, "out in"]:
+    """The matrix that a projection multiplies by, adapters included, for the paths that absorb it."""
+    if is_stock(module):
+        return module.weight[...]
+    if any(path[-1] == "bias" and isinstance(node, nnx.Variable) for path, node in nnx.iter_graph(module)):
+        raise Error(f"{name} is used as a matrix, so a module that replaces it must be linear and have no bias")
+    return module(jnp.eye(in_features, dtype=dtype)).T.astype(dtype)

@@ -1,0 +1,34 @@
+"""Picks a prefill's route on the host, before anything is traced or allocated."""
+
+from typing import TYPE_CHECKING
+
+from dsv2.model.step import PrefillPlan
+from dsv2_kernels.mla_prefill import OPERATION, Signature
+from dsv2_kernels.routing import Route, choose_route
+from dsv2_platforms import describe
+
+if TYPE_CHECKING:
+    from dsv2.model.transformer import Model
+
+
+def plan_prefill(
+    model: "Model", *, batch: int, query_bucket: int, context_chunk: int, query_len: int, sequence_len: int
+) -> PrefillPlan:
+    """The first three are the shapes that will be compiled; the two lengths are the batch's real maxima."""
+    config, mesh = model.config, model.mesh
+    if config.indexer is None:
+        return PrefillPlan(Route.DENSE, query_bucket, context_chunk)
+    device = describe(None if mesh is None else mesh.local_devices[0])
+    key_width, lone = config.qk_nope_head_dim + config.qk_rope_head_dim, batch == 1 and not context_chunk
+    masked = Signature(model.dtype.name, key_width, config.v_head_dim, config.softmax_scale, masked=True, lone=lone)
+    choice = choose_route(
+        policy=model.route,
+        device=device,
+        heads=config.num_attention_heads // (1 if mesh is None else mesh.shape["tensor"]),
+        topk=config.indexer.topk,
+        query_len=query_len,
+        sequence_len=sequence_len,
+        mask_shape=(batch, query_bucket, context_chunk),
+        masked_registered=OPERATION.select(masked, device).selected is not None,
+    )
+    return PrefillPlan(choice.route, query_bucket, context_chunk)

@@ -1,0 +1,78 @@
+"""How a model lies on a mesh: heads, MLP widths and the vocabulary over "tensor", routed experts over "expert"."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from dsv2.config import Config
+from dsv2.errors import Error
+
+AXES = ("tensor", "expert")
+
+WHOLE = P()
+ROWS = P("tensor", None)  # A weight [out, in] whose outputs are split.
+COLUMNS = P(None, "tensor")  # A weight whose inputs are split, or activations [tokens, heads, ...].
+
+
+def parse_mesh(mesh: Mesh | str | None) -> Mesh | None:
+    """A mesh with exactly our two axes, from a user's mesh or from text such as "tensor=4,expert=2"."""
+    if mesh is None:
+        return None
+    if isinstance(mesh, str):
+        sizes = _parse_sizes(mesh)
+        needed = math.prod(sizes.values())
+        if needed > jax.device_count():
+            raise Error(f"mesh {mesh!r} needs {needed} devices, but JAX sees {jax.device_count()}")
+        mesh = jax.make_mesh(tuple(sizes.values()), tuple(sizes), devices=jax.devices()[:needed])
+    if not isinstance(mesh, Mesh):
+        raise Error(f"mesh must be a jax.sharding.Mesh or text such as 'tensor=4,expert=2', not {mesh!r}")
+    if unknown := [name for name in mesh.axis_names if name not in AXES]:
+        raise Error(f"the mesh has an axis named {unknown[0]!r}; its axes must be 'tensor' and 'expert'")
+    devices = np.transpose(mesh.devices, [mesh.axis_names.index(name) for name in AXES if name in mesh.axis_names])
+    return Mesh(devices.reshape([mesh.shape.get(name, 1) for name in AXES]), AXES)
+
+
+def _parse_sizes(text: str) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for part in text.split(","):
+        name, _, size = (word.strip() for word in part.partition("="))
+        if name not in AXES or name in sizes or not size.isdecimal() or int(size) < 1:
+            raise Error(f"cannot read the mesh {text!r}: write it like 'tensor=4,expert=2' or 'tensor=8'")
+        sizes[name] = int(size)
+    return sizes
+
+
+def check_mesh(config: Config, mesh: Mesh) -> None:
+    """Refuses a mesh that does not divide the model, and names the sizes that would."""
+    tensor = {"num_attention_heads": config.num_attention_heads, "vocab_size": config.vocab_size}
+    if not all(config.moe_layers):
+        tensor["intermediate_size"] = config.intermediate_size
+    if any(config.moe_layers):
+        tensor["moe_intermediate_size"] = config.moe_intermediate_size
+    expert = {"n_routed_experts": config.n_routed_experts if any(config.moe_layers) else 1}
+    for axis, split in zip(AXES, (tensor, expert), strict=True):
+        common = math.gcd(*split.values())
+        for name, size in split.items():
+            if size % mesh.shape[axis]:
+                fitting = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
+                raise Error(f"{axis}={mesh.shape[axis]} does not divide {name} ({size}); {axis} can be {fitting}")
+
+
+def placement(mesh: Mesh | None, spec: P = WHOLE) -> NamedSharding | None:
+    return None if mesh is None else NamedSharding(mesh, spec)
+
+
+def replicate(mesh: Mesh | None, x: jax.Array) -> jax.Array:
+    return x if mesh is None else jax.lax.with_sharding_constraint(x, placement(mesh))
+
+
+def on_each_device(mesh: Mesh | None, kernel: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+    """`kernel` on each device's own slices. The compiler partitions everything else, but cannot see into a kernel."""
+    if mesh is None:
+        return kernel
+    return jax.shard_map(kernel, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
