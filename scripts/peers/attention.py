@@ -1,0 +1,34 @@
+"""PyTorch's cuDNN attention at the shapes of `dsv2 bench`'s mla_prefill cases. Each function gives {case: seconds}."""
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from dsv2.bench.kernels.mla_prefill import DENSE, KEY_WIDTH, MASKED, TOP_K, VALUE_WIDTH, case_name
+from dsv2.bench.measure import seconds
+
+
+def attention_seconds(batch: int, heads: int, length: int, mask: torch.Tensor | None = None) -> float:
+    q, k, v = (
+        torch.randn(batch, length, heads, width, device="cuda", dtype=torch.bfloat16).transpose(1, 2)
+        for width in (KEY_WIDTH, KEY_WIDTH, VALUE_WIDTH)
+    )
+    with torch.inference_mode(), sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return seconds(
+            lambda: scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None),
+            wait=lambda _: torch.cuda.synchronize(),
+        )
+
+
+def scattered_mask(length: int) -> torch.Tensor:
+    """Up to TOP_K random keys from each position's past."""
+    picks = torch.rand(length, length, device="cuda").tril().topk(TOP_K).indices
+    return torch.zeros(length, length, dtype=torch.bool, device="cuda").scatter(1, picks, True).tril()[None, None]
+
+
+def dense() -> dict[str, float]:
+    return {case_name("mla_prefill", shape): attention_seconds(*shape) for shape in DENSE}
+
+
+def masked() -> dict[str, float]:
+    return {case_name("mla_prefill masked", s): attention_seconds(*s, scattered_mask(s[2])) for s in MASKED}
