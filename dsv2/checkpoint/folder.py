@@ -1,0 +1,148 @@
+"""The layout of a saved model, and how one save replaces another without a moment in which neither is whole.
+
+    dsv2.json        the format's version, and the number of the save that is complete
+    dsv2-save-1/     config.json, the text files, and weights/, which is an Orbax checkpoint
+
+A save writes a new numbered folder, then replaces dsv2.json in one rename, and only then deletes the earlier one.
+"""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from dsv2.config.fields import Fields
+from dsv2.errors import Error
+from dsv2.files import Location, read_json
+
+FORMAT_VERSION = 1
+MANIFEST = "dsv2.json"
+_LOCK = ".dsv2.lock"
+_SAVE = re.compile(r"dsv2-save-\d+")
+
+
+def is_saved(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() or (folder / _LOCK).exists() or any(_saves(folder))
+
+
+def read_manifest(folder: Path) -> tuple[Fields, Path]:
+    """The manifest, and the folder of the save that it vouches for."""
+    path = folder / MANIFEST
+    if not path.exists():
+        raise Error(f"{folder} has no {MANIFEST}: the save into it was interrupted, or has not finished.")
+    manifest = Fields(read_json(path))
+    if (version := manifest.values.get("format_version")) != FORMAT_VERSION:
+        raise Error(f"{path} has format_version {version!r}. This release reads {FORMAT_VERSION}: upgrade dsv2.")
+    try:
+        return manifest, _save_folder(folder, manifest.integer("save"))
+    except Error as error:
+        raise Error(f"{path}: {error}") from None
+
+
+def check_destination(destination: Location, overwrite: bool) -> Path:
+    """Refuses a place where saving would destroy something. What a killed save left behind does not count."""
+    if "://" in str(destination):
+        raise Error(f"Cannot save to {destination}: give a folder on a mounted file system.")
+    folder = Path(os.path.expanduser(destination)).absolute()
+    with _writing_to(folder):
+        if (folder / MANIFEST).exists():
+            if not overwrite:
+                raise Error(
+                    f"{folder} already holds a model. To replace it, use --overwrite (overwrite=True in Python)."
+                )
+            read_manifest(folder)
+        elif folder.exists() and set(folder.iterdir()) - {folder / _LOCK, *_saves(folder)}:
+            raise Error(f"{folder} holds files that dsv2 did not save, so it is left alone. Choose an empty folder.")
+    return folder
+
+
+def write_save(
+    destination: Location,
+    manifest: Mapping[str, Any],
+    files: Mapping[str, str],
+    write_weights: Callable[[Path], None],
+    *,
+    overwrite: bool,
+) -> None:
+    """Every process calls this, and `write_weights` runs on all of them. The first does the rest."""
+    folder = Path(os.path.expanduser(destination)).absolute()
+
+    def begin() -> int:
+        check_destination(destination, overwrite).mkdir(parents=True, exist_ok=True)
+        try:
+            held.enter_context(filelock.FileLock(folder / _LOCK, blocking=False))
+        except filelock.Timeout:
+            raise Error(f"Another process is saving to {folder}.") from None
+        check_destination(destination, overwrite)  # Again, now that no other save can finish in between.
+        current = read_manifest(folder)[0].integer("save") if (folder / MANIFEST).exists() else 0
+        _keep_only(folder, current)
+        _save_folder(folder, current + 1).mkdir()
+        return current + 1
+
+    def commit() -> int:
+        new = _save_folder(folder, number)
+        contents = json.dumps({"format_version": FORMAT_VERSION, "save": number, **manifest}, indent=2) + "\n"
+        for name, text in {**files, MANIFEST: contents}.items():
+            with (new / name).open("wb") as file:
+                file.write(text.encode())
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(new / MANIFEST, folder / MANIFEST)
+        _keep_only(folder, number)
+        return number
+
+    with ExitStack() as held:
+        number = _on_first_process(begin, folder)
+        with _writing_to(folder):
+            write_weights(_save_folder(folder, number) / "weights")
+        _on_first_process(commit, folder)
+
+
+def _on_first_process(action: Callable[[], int], folder: Path) -> int:
+    """Gives every process the first one's positive result, or its failure, so that none is left waiting."""
+    result = 0
+    try:
+        if jax.process_index() == 0:
+            with _writing_to(folder):
+                result = action()
+    finally:
+        if jax.process_count() > 1:
+            result = int(multihost_utils.broadcast_one_to_all(np.int32(result)))
+    if not result:
+        raise Error(f"Process 0 could not save to {folder}; its message says why.")
+    return result
+
+
+def _save_folder(folder: Path, number: int) -> Path:
+    return folder / f"dsv2-save-{number}"
+
+
+def _saves(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("dsv2-save-*") if _SAVE.fullmatch(path.name)]
+
+
+def _keep_only(folder: Path, number: int) -> None:
+    for path in set(_saves(folder)) - {_save_folder(folder, number)}:
+        shutil.rmtree(path)
+
+
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+        raise Error(f"Cannot save to {folder}: {first_line(error)}") from error
+
+
+def first_line(error: BaseException) -> str:
+    """Without the source locations that TensorStore appends."""
+    return re.split(r"\n| \[source locations", str(error))[0][:400]

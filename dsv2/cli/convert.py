@@ -1,0 +1,46 @@
+"""`dsv2 convert`: any checkpoint that dsv2 loads, written as an Orbax folder."""
+
+import json
+from typing import Annotated
+
+from typer import Argument, Option
+
+from dsv2.cli import options
+from dsv2.cli.startup import start
+from dsv2.cli.terminal import notice, show
+
+
+def convert(
+    places: Annotated[list[str], Argument(metavar="[MODEL] FOLDER", help="What to read, and the folder to write.")],
+    model: options.Model = None,
+    dtype: Annotated[str | None, Option(help="bfloat16, float16 or float32. Default: the checkpoint's.")] = None,
+    mesh: options.Mesh = None,
+    tokenizer: options.Tokenizer = None,
+    chat_template: options.ChatTemplate = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a model saved in that folder earlier.")] = False,
+    hosts: options.Hosts = None,
+    as_json: options.Json = False,
+) -> None:
+    """Save a model as an Orbax folder, with its config and tokenizer."""
+    start(hosts=hosts)
+    from dsv2.checkpoint import open_checkpoint, save
+    from dsv2.checkpoint.folder import FORMAT_VERSION, check_destination
+    from dsv2.errors import Error
+    from dsv2.text import Tokenizer
+
+    *sources, folder = places if model is None else [model, *places]
+    if len(sources) > 1:
+        raise Error("convert takes one model, as --model or as the first argument, and then one folder.")
+    check_destination(folder, overwrite)
+    checkpoint = open_checkpoint(*sources)
+    if checkpoint.notice:
+        notice(checkpoint.notice)
+    assets = checkpoint.assets.with_files(tokenizer, chat_template)
+    if tokenizer is not None:
+        Tokenizer(assets)  # A bad file is refused now, not when the saved model is first used.
+    loaded = checkpoint.load(dtype=dtype, mesh=mesh)
+    loaded.assets = assets
+    notice(f"Writing {folder}")
+    save(loaded, folder, overwrite=overwrite)
+    result = {"model": checkpoint.name, "folder": folder, "dtype": loaded.dtype.name, "format_version": FORMAT_VERSION}
+    show(json.dumps(result) if as_json else f"Saved {checkpoint.name} to {folder} in {loaded.dtype.name}.")

@@ -1,0 +1,78 @@
+"""How much memory a model's weights need and how much there is, known before anything is downloaded or allocated."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+import jax
+import psutil
+
+from dsv2.errors import Error
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def free_bytes(devices: Iterable[jax.Device]) -> int | None:
+    """What each of this process's `devices` can still allocate, or None if the backend does not say.
+
+    An accelerator's limit is that of JAX's allocator, not the card's size. CPU devices share the host's memory.
+    """
+    local = _local(devices)
+    if local[0].platform == "cpu":
+        return host_free_bytes() // len(local)
+    statistics = [device.memory_stats() or {} for device in local]
+    if not all(each.get("bytes_limit") for each in statistics):
+        return None
+    return min(each["bytes_limit"] - each["bytes_in_use"] for each in statistics)
+
+
+def host_free_bytes() -> int:
+    """Memory that can be had without swapping, within a container's limit."""
+    available = psutil.virtual_memory().available
+    for limit_file, usage_file, held in (
+        ("memory.max", "memory.stat", "anon"),
+        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+    ):
+        try:
+            limit = int((_CGROUP / limit_file).read_text())
+            usage = dict(line.split() for line in (_CGROUP / usage_file).read_text().splitlines())
+            # Cached files are left out of what is held, since the kernel drops them on demand.
+            return max(0, min(available, limit - int(usage[held])))
+        except (OSError, ValueError, KeyError):  # No such version of cgroups, or a limit of "max".
+            continue
+    return available
+
+
+def bytes_per_device(weights: Iterable[jax.ShapeDtypeStruct]) -> int:
+    shards = ((w.sharding.shard_shape(w.shape) if w.sharding else w.shape, w.dtype) for w in weights)
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shards)
+
+
+def check_weights_fit(name: str, needed: int, devices: Iterable[jax.Device]) -> None:
+    """Refuses a model whose weights take more than is free. `needed` is in bytes on each device."""
+    local = _local(devices)
+    free = free_bytes(local)
+    if free is not None and needed > free:
+        place = "host memory" if local[0].platform == "cpu" else local[0].device_kind
+        raise Error(
+            f"{name} does not fit: its weights need {describe_bytes(needed)} on each device, and "
+            f"{describe_bytes(free)} are free ({place}). {memory_advice(local[0])}"
+        )
+
+
+def memory_advice(device: jax.Device) -> str:
+    smaller = "Choose a smaller model, or bfloat16 in place of float32"
+    if device.platform == "cpu":
+        return f"{smaller}."
+    sharded = f"{smaller}, or spread it over more devices with --mesh."
+    if device.platform == "tpu":
+        return sharded
+    return f"JAX takes 75% of a card unless XLA_CLIENT_MEM_FRACTION says otherwise; 0.95 is about the most. {sharded}"
+
+
+def describe_bytes(count: int) -> str:
+    return f"{count:,} bytes ({count / 1e9:.1f} GB)" if count >= 1e8 else f"{count:,} bytes"
+
+
+def _local(devices: Iterable[jax.Device]) -> list[jax.Device]:
+    return [device for device in devices if device.process_index == jax.process_index()]

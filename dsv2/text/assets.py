@@ -1,0 +1,66 @@
+"""The small files that travel with a model's weights."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dsv2.files import Location, parse_json, read_text
+
+_FILES = {
+    "tokenizer": "tokenizer.json",
+    "tokenizer_config": "tokenizer_config.json",
+    "chat_template": "chat_template.jinja",
+    "generation_config": "generation_config.json",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Assets:
+    """Each file's text, or None. Plain strings keep this hashable, so a model can carry it through `jit`."""
+
+    tokenizer: str | None = None
+    tokenizer_config: str | None = None
+    chat_template: str | None = None
+    generation_config: str | None = None
+
+    @classmethod
+    def read(cls, find: Callable[[str], Path | None]) -> "Assets":
+        paths = {field: find(name) for field, name in _FILES.items()}
+        return cls(**{field: read_text(path) for field, path in paths.items() if path})
+
+    def files(self) -> dict[str, str]:
+        return {name: text for field, name in _FILES.items() if (text := getattr(self, field)) is not None}
+
+    def settings(self, field: str) -> dict[str, Any]:
+        return parse_json(getattr(self, field) or "{}", _FILES[field])
+
+    def with_stop_tokens_of(self, config: Mapping[str, Any]) -> "Assets":
+        """Adds the EOS ids of `config.json`, which is the only place where some publishers give them."""
+        settings = self.settings("generation_config")
+        own = as_list(settings.get("eos_token_id"))
+        if more := [token for token in as_list(config.get("eos_token_id")) if token not in own]:
+            return replace(self, generation_config=json.dumps(settings | {"eos_token_id": own + more}, indent=2))
+        return self
+
+    def with_files(self, tokenizer: Location | None = None, chat_template: Location | None = None) -> "Assets":
+        """Takes the user's tokenizer.json (or the folder it is in) and template file in place of the publisher's."""
+        assets = self
+        if tokenizer is not None:
+            path = Path(tokenizer, _FILES["tokenizer"]) if Path(tokenizer).is_dir() else Path(tokenizer)
+            assets = replace(assets, tokenizer=read_text(path))
+            for field in ("tokenizer_config", "chat_template"):
+                beside = path.with_name(_FILES[field])
+                if self.tokenizer_config is None and getattr(self, field) is None and beside.is_file():
+                    assets = replace(assets, **{field: read_text(beside)})
+        if chat_template is not None:
+            assets = replace(assets, chat_template=read_text(chat_template))
+        return assets
+
+    def __repr__(self) -> str:
+        return f"Assets({', '.join(self.files())})"
+
+
+def as_list(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]
