@@ -7,6 +7,7 @@ from dsv2_kernels.mla_prefill.mask import mask_shape, pack_mask
 from dsv2_kernels.mla_prefill.merge import merge_attention, quantise_output
 from dsv2_kernels.mla_prefill.reference import Attended, Keys, Mask, Queries, Signature, Values, examples, reference
 from dsv2_kernels.mla_prefill.spans import Spans
+from dsv2_kernels.mla_prefill.tpu import PALLAS_TPU
 from dsv2_platforms import Candidate, Error, Operation, Requires, Sm
 
 __all__ = [
@@ -35,6 +36,7 @@ OPERATION = Operation[Signature](
     ),
     candidates=(
         Candidate("cudnn", cudnn.run, Requires(platforms=("cuda",), min_sm=Sm(9, 0), tools=("cudnn",)), cudnn.accepts),
+        PALLAS_TPU,
         Candidate("xla", xla.run),
     ),
 )
