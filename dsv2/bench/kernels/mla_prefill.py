@@ -29,7 +29,7 @@ def prompts(batch: int, length: int) -> Spans:
 
 @jax.jit(static_argnums=0)
 def scattered_indices(length: int) -> jax.Array:
-    """For each position, one random key from each of TOP_K equal stretches of its past: no tile of the mask is empty."""
+    """For each position, one random key from each of TOP_K equal stretches of its past: no tile is empty."""
     past, slot = jnp.arange(1, length + 1)[:, None], jnp.arange(TOP_K)
     low, high = slot * past // TOP_K, (slot + 1) * past // TOP_K
     return jnp.where(high > low, jax.random.randint(jax.random.key(0), low.shape, low, high), -1)
