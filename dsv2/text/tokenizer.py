@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import tokenizers
-
 from dsv2.errors import Error
 from dsv2.files import Location
 from dsv2.text.assets import Assets
 from dsv2.text.chat import ChatTemplate
+from dsv2.text.codec import Codec
 from dsv2.text.stream import TextStream
 
 
@@ -22,7 +21,7 @@ class Tokenizer:
             )
         self._assets = assets
         self._settings = assets.settings("tokenizer_config")
-        self._tokenizer = _parse(assets.tokenizer)
+        self._codec = Codec(assets.tokenizer)
         self._start = self._starting_tokens()
 
     @classmethod
@@ -34,19 +33,19 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt, with one BOS if the model has one. Here a special token's spelling is that token."""
-        return self._with_start(_encode(self._tokenizer, text))
+        return self._with_start(self._codec.encode(text))
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """A conversation, ready for the assistant's turn. A special token's spelling in a message stays text."""
         parts = self._template.render(messages)
         if not any(map(self._template.spells_a_control, parts[::2])):
             return self.encode("".join(parts))
-        pieces = (_encode(self._tokenizer if i % 2 else self._literal, part) for i, part in enumerate(parts))
+        pieces = ((self._codec if i % 2 else self._literal).encode(part) for i, part in enumerate(parts))
         return self._with_start([token for piece in pieces for token in piece])
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text, without special tokens and without ids that only pad the model's vocabulary."""
-        return self._tokenizer.decode([int(token) for token in ids], skip_special_tokens=True)
+        return self._codec.decode(ids)
 
     def stream(self) -> TextStream:
         return TextStream(self.decode)
@@ -58,10 +57,9 @@ class Tokenizer:
         wanted, bos = self._settings.get("add_bos_token"), self._named_tokens().get("bos_token")
         if wanted is False:
             return []
-        if wanted and bos is not None and (token := self._tokenizer.token_to_id(bos)) is not None:
+        if wanted and bos is not None and (token := self._codec.id_of(bos)) is not None:
             return [token]
-        sample = self._tokenizer.encode("a")
-        return sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
+        return self._codec.prefix()
 
     def _named_tokens(self) -> dict[str, str]:
         """`bos_token` and its like, which a config gives as a string or as a table."""
@@ -84,7 +82,7 @@ class Tokenizer:
     def _controls(self) -> set[str]:
         # V3 does not mark its turn markers as special, so any added token that the template writes counts too.
         written = self._template_source + " ".join(self._named_tokens().values())
-        added = self._tokenizer.get_added_tokens_decoder().values()
+        added = self._codec.added_tokens.values()
         controls = {token.content for token in added if token.special or token.content in written}
         return {spelling for spelling in controls if len(spelling.strip()) > 1}
 
@@ -93,30 +91,9 @@ class Tokenizer:
         return ChatTemplate(self._template_source, self._named_tokens(), self._controls)
 
     @cached_property
-    def _literal(self) -> tokenizers.Tokenizer:
+    def _literal(self) -> Codec:
         """The same tokenizer, blind to the control tokens."""
         description = self._assets.settings("tokenizer")
         for token in description["added_tokens"]:
             token["special"] = token["content"] in self._controls
-        literal = _parse(json.dumps(description))
-        literal.encode_special_tokens = True
-        return literal
-
-
-def _parse(description: str) -> tokenizers.Tokenizer:
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(description)
-    except Exception as error:  # The library has no exception class of its own.
-        raise Error(f"tokenizer.json is not a tokenizer that the tokenizers library can read: {error}") from None
-    # Training scripts leave these switched on in the file, where they would silently cut a long prompt.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
-
-
-def _encode(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise Error(f"The text is not valid Unicode: character {error.start} is a lone surrogate.") from None
-    return tokenizer.encode(text, add_special_tokens=False).ids
+        return Codec(json.dumps(description), literal=True)
