@@ -3,8 +3,9 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from dsv2_kernels.experts import ragged_dot, xla
-from dsv2_kernels.experts.reference import FEW_TOKENS, SIGNATURES, Mlp, Signature, examples, reference
+from dsv2_kernels.experts import hopper, ragged_dot, xla
+from dsv2_kernels.experts.reference import SIGNATURES, Mlp, Signature, examples, reference
+from dsv2_kernels.tokens import FEW
 from dsv2_platforms import Candidate, Error, Operation, Requires
 
 OPERATION = Operation[Signature](
@@ -13,6 +14,7 @@ OPERATION = Operation[Signature](
     examples=examples,
     signatures=SIGNATURES,
     candidates=(
+        hopper.CANDIDATE,
         Candidate("ragged_dot", ragged_dot.run, Requires(platforms=("tpu",))),
         Candidate("xla", xla.run),
     ),
@@ -59,6 +61,6 @@ def experts(
             raise Error(f"experts: {name} must be {dtype}{list(shape)}, not {array.dtype}{list(array.shape)}")
     if tokens == 0:
         return x
-    max_tokens = FEW_TOKENS if tokens <= FEW_TOKENS else None
+    max_tokens = FEW if tokens <= FEW else None
     signature = Signature(x.dtype.name, hidden, width, top_k, shared_width, residual is not None, max_tokens)
     return OPERATION(signature, x, ids.astype(jnp.int32), weights.astype(jnp.float32), gate, up, down, shared, residual)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-type Mlp = tuple[Float[Array, "width hidden"], Float[Array, "width hidden"], Float[Array, "hidden width"]]
+from dsv2_kernels.tokens import FEW
 
-FEW_TOKENS = 8
+type Mlp = tuple[Float[Array, "width hidden"], Float[Array, "width hidden"], Float[Array, "hidden width"]]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Signature:
     top_k: int
     shared_width: int = 0
     residual: bool = False
-    max_tokens: int | None = None  # FEW_TOKENS, or None for any number.
+    max_tokens: int | None = None  # FEW, or None for any number.
 
 
 def reference(
@@ -78,7 +78,7 @@ def examples(signature: Signature) -> list[tuple[Any, ...]]:
 
 SIGNATURES = (
     Signature("bfloat16", 2048, 1408, 6, shared_width=2816, residual=True),
-    Signature("bfloat16", 2048, 1408, 6, shared_width=2816, residual=True, max_tokens=FEW_TOKENS),
+    Signature("bfloat16", 2048, 1408, 6, shared_width=2816, residual=True, max_tokens=FEW),
     Signature("bfloat16", 576, 384, 3, shared_width=384, residual=True),
-    Signature("bfloat16", 576, 384, 3, shared_width=384, residual=True, max_tokens=FEW_TOKENS),
+    Signature("bfloat16", 576, 384, 3, shared_width=384, residual=True, max_tokens=FEW),
 )

@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from dsv2_kernels.experts.reference import Mlp, Signature
+from dsv2_kernels.formulas import matmul
 from dsv2_platforms import Target
 
 MAX_HEIGHT = 512
@@ -37,14 +38,10 @@ def cut_into_tiles(ids: Int[Array, "tokens top_k"], experts: int) -> Tiles:
     return Tiles(tiles.sum(), expert, jnp.where(rank < sizes[expert, None], choices, ids.size))
 
 
-def _linear(x: Float[Array, "rows in"], weight: Float[Array, "out in"]) -> Float[Array, "rows out"]:
-    precision = "highest" if x.dtype == jnp.float32 else None
-    return jnp.einsum("ri,oi->ro", x, weight, precision=precision, preferred_element_type=jnp.float32)
-
-
 def _mlp(x: Float[Array, "rows hidden"], mlp: Mlp) -> Float[Array, "rows hidden"]:
     gate, up, down = mlp
-    return _linear((jax.nn.silu(_linear(x, gate)) * _linear(x, up)).astype(x.dtype), down)
+    active = jax.nn.silu(matmul(x, gate, jnp.float32)) * matmul(x, up, jnp.float32)
+    return matmul(active.astype(x.dtype), down, jnp.float32)
 
 
 def _weighted_mlp(x: Float[Array, "rows hidden"], weights: Float[Array, " rows"], mlp: Mlp) -> Array:

@@ -1,0 +1,204 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dsv2_kernels import experts
+from dsv2_kernels.experts import hopper, ragged_dot, xla
+from dsv2_kernels.experts.reference import Signature, reference
+from dsv2_platforms import Error, trial_target
+
+
+def problem(ids, count, hidden=24, width=20, shared_width=12, dtype="float32"):
+    rng = np.random.default_rng(0)
+    ids = np.asarray(ids, np.int32)
+
+    def normal(*shape, scale=1.0):
+        return np.resize((scale * rng.standard_normal(min(np.prod(shape), 1_000_003))).astype(jnp.dtype(dtype)), shape)
+
+    def mlp(width, *stack):
+        shapes = ((width, hidden), (width, hidden), (hidden, width))
+        return tuple(normal(*stack, *shape, scale=shape[1] ** -0.5) for shape in shapes)
+
+    x, weights = normal(len(ids), hidden), rng.uniform(0.1, 1, ids.shape).astype(np.float32)
+    extras = (mlp(shared_width), normal(*x.shape)) if shared_width else (None, None)
+    signature = Signature(dtype, hidden, width, ids.shape[1], shared_width, bool(shared_width))
+    return signature, (x, ids, weights, *mlp(width, count), *extras)
+
+
+def formula(x, ids, weights, gate, up, down, shared, residual):
+    def mlp(x, *matrices):
+        x, gate, up, down = (np.asarray(array, np.float64) for array in (x, *matrices))
+        return (x @ gate.T / (1 + np.exp(-x @ gate.T)) * (x @ up.T)) @ down.T
+
+    out = np.zeros(x.shape) if shared is None else mlp(x, *shared) + residual.astype(np.float64)
+    for expert in np.intersect1d(ids, np.arange(len(gate))):
+        tokens, slots = np.nonzero(ids == expert)
+        np.add.at(out, tokens, weights[tokens, slots, None] * mlp(x[tokens], gate[expert], up[expert], down[expert]))
+    return out
+
+
+def assert_close(got, want, tolerance):
+    """Row by row, so that one wrong token cannot hide among many."""
+    error = np.linalg.norm(np.asarray(got, np.float64) - want, axis=1)
+    np.testing.assert_array_less(error, tolerance * np.linalg.norm(want, axis=1) + 1e-30)
+
+
+def routings(tokens, top_k, count):
+    rng = np.random.default_rng(1)
+    shape = (tokens, top_k)
+    return {
+        "even": rng.integers(0, count, shape),
+        "skewed": np.minimum(rng.geometric(0.5, shape), count - 1),
+        "one expert": np.full(shape, count - 1),
+        "out of range": rng.integers(-3, count + 3, shape),
+        "none": np.resize([-1, count, 2**31 - 1, -(2**31)], shape),
+    }
+
+
+def entry_point(signature, x, ids, weights, gate, up, down, shared, residual):
+    return experts(x, ids, weights, gate, up, down, shared=shared, residual=residual)
+
+
+PORTABLE = {"reference": reference, "xla": partial(xla.run, None), "ragged_dot": partial(ragged_dot.run, None)}
+
+
+@pytest.mark.parametrize("name", PORTABLE)
+@pytest.mark.parametrize(("tokens", "top_k", "count"), [(1, 3, 7), (45, 3, 7), (600, 2, 2)])
+def test_every_routing_follows_the_formula(name, tokens, top_k, count):
+    function = jax.jit(PORTABLE[name], static_argnums=0)
+    for ids in routings(tokens, top_k, count).values():
+        signature, arrays = problem(ids, count)
+        assert_close(function(signature, *arrays), formula(*arrays), 1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 1e-2), ("float16", 2e-3)])
+@pytest.mark.parametrize("tokens", [1, 19])
+def test_the_entry_point_keeps_the_dtype(dtype, tolerance, tokens):
+    signature, arrays = problem(routings(tokens, 2, 5)["even"], 5, shared_width=0, dtype=dtype)
+    out = jax.jit(entry_point, static_argnums=0)(signature, *arrays)
+    assert out.dtype == dtype
+    assert_close(out, formula(*arrays), tolerance)
+
+
+def test_gradients_are_the_references():
+    def gradients(function, signature, arrays):
+        return jax.jit(jax.grad(lambda *a: jnp.sin(function(signature, *a)).sum(), (0, 2, 3, 4, 5, 6, 7)))(*arrays)
+
+    ids = routings(30, 3, 6)
+    signature, arrays = problem(np.concatenate([ids["skewed"], ids["out of range"]]), 6)
+    got, want = (gradients(function, signature, arrays) for function in (entry_point, reference))
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4), got, want)
+
+
+def test_each_member_of_a_batch_has_its_own_routing():
+    batch = np.stack(list(routings(9, 2, 5).values())).astype(np.int32)
+    signature, (x, _, *rest) = problem(batch[0], 5)
+    outs = jax.jit(jax.vmap(lambda ids: entry_point(signature, x, ids, *rest)))(batch)
+    for ids, out in zip(batch, outs, strict=True):
+        assert_close(out, formula(x, ids, *rest), 1e-5)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_tiles_hold_each_choice_once_and_little_else(seed):
+    rng = np.random.default_rng(seed)
+    count, tokens = 16, (1, 50, 700)[seed % 3]
+    ids = rng.choice(np.arange(-1, count + 1), (tokens, 4), p=rng.dirichlet(np.full(count + 2, 0.3))).astype(np.int32)
+    used, owners, choices = jax.device_get(jax.jit(xla.cut_into_tiles, static_argnums=1)(ids, count))
+    owners, choices = owners[:used], choices[:used]
+    live = choices < ids.size
+    served = np.flatnonzero((ids >= 0) & (ids < count))
+    assert sorted(choices[live]) == list(served)
+    assert (ids.ravel()[choices[live]] == np.repeat(owners, live.sum(1))).all()
+    assert live.any(1).all()
+    assert (~live.all(1)).sum() <= len(set(owners))
+    assert choices.size <= 3 * ids.size
+
+
+@pytest.mark.parametrize("tokens", [1, 64])
+def test_the_stacked_weights_are_not_copied(tokens):
+    signature, arrays = problem(np.zeros((tokens, 2)), 64, hidden=128, width=128, dtype="bfloat16")
+    compiled = jax.jit(PORTABLE["xla"], static_argnums=0).lower(signature, *arrays).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < arrays[3].nbytes / 4
+
+
+def test_no_tokens_give_no_rows():
+    signature, arrays = problem(np.zeros((0, 2)), 3, shared_width=0)
+    assert entry_point(signature, *arrays).shape == (0, 24)
+
+
+@pytest.mark.parametrize(
+    ("position", "spoil", "message"),
+    [
+        (0, lambda x: x[0], "2, 2 and 3 axes"),
+        (1, lambda ids: ids.astype(np.float32), "ids must be integers"),
+        (2, lambda weights: weights[:, :1], r"weights must be float32\[4, 2\]"),
+        (3, lambda gate: gate[:0], "there must be an expert"),
+        (4, lambda up: up.astype(np.float16), "up must be float32"),
+        (5, lambda down: down.swapaxes(1, 2), r"down must be float32\[3, 24, 20\]"),
+        (6, lambda shared: shared[::-1], "the shared gate must be"),
+        (7, lambda residual: residual[1:], "residual must be"),
+    ],
+)
+def test_a_misfit_operand_is_named(position, spoil, message):
+    signature, arrays = problem(np.zeros((4, 2)), 3)
+    with pytest.raises(Error, match=message):
+        entry_point(signature, *arrays[:position], spoil(arrays[position]), *arrays[position + 1 :])
+
+
+def test_hopper_refuses_what_it_cannot_tile():
+    assert hopper.accepts(Signature("bfloat16", 576, 384, 3, 96)) is None
+    assert "float32" in hopper.accepts(Signature("float32", 2048, 1408, 6))
+    assert "2048, 352 and 0" in hopper.accepts(Signature("bfloat16", 2048, 352, 6))
+
+
+@pytest.mark.gpu
+class TestHopper:
+    @pytest.fixture(scope="class")
+    def run(self):
+        return jax.jit(partial(hopper.run, trial_target(hopper.CUSTOM_CALL)), static_argnums=0)
+
+    @pytest.mark.parametrize(
+        ("tokens", "top_k", "count", "hidden", "width", "shared_width"),
+        [
+            (1, 2, 3, 64, 64, 0),
+            (70, 6, 64, 576, 384, 384),
+            (300, 11, 40, 320, 192, 456),
+            (3000, 3, 5, 128, 64, 8),
+            (500, 8, 2100, 64, 128, 128),
+        ],
+    )
+    def test_every_routing_follows_the_formula(self, run, tokens, top_k, count, hidden, width, shared_width):
+        for ids in routings(tokens, top_k, count).values():
+            signature, arrays = problem(ids, count, hidden, width, shared_width, "bfloat16")
+            assert_close(run(signature, *arrays), formula(*arrays), 1e-2)
+
+    @pytest.mark.parametrize(("hidden", "width"), [(2048, 1408), (2048, 1536), (5120, 1536), (7168, 2048)])
+    def test_published_widths(self, run, hidden, width):
+        signature, arrays = problem(routings(40, 8, 2)["even"], 2, hidden, width, width, "bfloat16")
+        assert_close(run(signature, *arrays), formula(*arrays), 1e-2)
+
+    def test_every_tile_height_gives_a_token_the_same_bits(self, run):
+        sizes = [16 * units + extra for units in range(15) for extra in (0, 1)]
+        ids = np.random.default_rng(2).permutation(np.repeat(np.arange(len(sizes)), sizes))[:, None]
+        signature, arrays = problem(ids, len(sizes), 448, 320, 0, "bfloat16")
+        out = run(signature, *arrays)
+        assert_close(out, formula(*arrays), 1e-2)
+        few = run(signature, *(array[:20] for array in arrays[:3]), *arrays[3:])
+        np.testing.assert_array_equal(few, np.asarray(out)[:20])
+
+    def test_a_token_of_nans_and_unchosen_experts_touch_no_other(self, run):
+        signature, arrays = problem(routings(50, 2, 3)["even"], 4, 128, 64, 64, "bfloat16")
+        want = formula(*arrays)
+        arrays[0][0] = np.nan
+        for stack in arrays[3:6]:
+            stack[3] = np.nan
+        assert_close(np.asarray(run(signature, *arrays))[1:], want[1:], 1e-2)
+
+    def test_tokens_beyond_the_workspace_take_several_passes(self, run, monkeypatch):
+        monkeypatch.setattr(hopper, "WORKSPACE", 100_000)
+        signature, arrays = problem(routings(201, 3, 4)["even"], 4, 128, 64, 64, "bfloat16")
+        assert run.lower(signature, *arrays).as_text().count("ExpertsHopper") == 4
+        assert_close(run(signature, *arrays), formula(*arrays), 1e-2)
