@@ -9,19 +9,17 @@ from typing import TYPE_CHECKING, Any
 from dsv2_platforms.errors import Error, KernelFallbackWarning, KernelUnavailable
 
 if TYPE_CHECKING:
-    from dsv2_platforms.candidate import Candidate, Requires, Target, trial_target
+    from dsv2_platforms.candidate import Candidate, Requires, Target
+    from dsv2_platforms.choices import assume_device, current_choice, set_kernels, use_kernels
     from dsv2_platforms.compare import compare_by_dtype, mismatch
     from dsv2_platforms.custom_call import CustomCall
     from dsv2_platforms.devices import Device, Sm, describe
-    from dsv2_platforms.operation import Operation
-
-_HOMES = {
-    "candidate": ("Candidate", "Requires", "Target", "trial_target"),
-    "compare": ("compare_by_dtype", "mismatch"),
-    "custom_call": ("CustomCall",),
-    "devices": ("Device", "Sm", "describe"),
-    "operation": ("Operation",),
-}
+    from dsv2_platforms.dispatch import calls_of
+    from dsv2_platforms.operation import Operation, declared_operations
+    from dsv2_platforms.selection import Selection
+    from dsv2_platforms.targets import trial_target
+    from dsv2_platforms.usage import kernels_used, watch_kernels
+    from dsv2_platforms.verdict import Status, Verdict
 
 __all__ = [
     "Candidate",
@@ -32,13 +30,38 @@ __all__ = [
     "KernelUnavailable",
     "Operation",
     "Requires",
+    "Selection",
     "Sm",
+    "Status",
     "Target",
+    "Verdict",
+    "assume_device",
+    "calls_of",
     "compare_by_dtype",
+    "current_choice",
+    "declared_operations",
     "describe",
+    "kernels_used",
     "mismatch",
+    "set_kernels",
     "trial_target",
+    "use_kernels",
+    "watch_kernels",
 ]
+
+_HOMES = {
+    "candidate": ("Candidate", "Requires", "Target"),
+    "choices": ("assume_device", "current_choice", "set_kernels", "use_kernels"),
+    "compare": ("compare_by_dtype", "mismatch"),
+    "custom_call": ("CustomCall",),
+    "devices": ("Device", "Sm", "describe"),
+    "dispatch": ("calls_of",),
+    "operation": ("Operation", "declared_operations"),
+    "selection": ("Selection",),
+    "targets": ("trial_target",),
+    "usage": ("kernels_used", "watch_kernels"),
+    "verdict": ("Status", "Verdict"),
+}
 
 
 def __getattr__(name: str) -> Any:

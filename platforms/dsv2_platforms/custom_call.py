@@ -1,76 +1,119 @@
-"""Builds XLA custom calls from the sources that ship in a package."""
+"""Builds an XLA custom call from the source that ships in a package, once for each architecture and compiler."""
 
-from __future__ import annotations
-
-import ctypes
-import functools
 import hashlib
 import os
 import re
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import jax
+import jaxlib
+from filelock import FileLock
 
-from dsv2_platforms.devices import Device
-from dsv2_platforms.errors import BuildFailed
+from dsv2_platforms import fingerprint, store, toolchain
+from dsv2_platforms.devices import Device, Sm
+from dsv2_platforms.errors import BuildFailed, NotBuilt
+from dsv2_platforms.verdict import abridge
+
+_MISSING = re.compile(
+    r"fatal error: '?(?P<header>[^\s:']+)'?(?:: No such file| file not found)|cannot find (?P<library>-l[\w+-]+)"
+)
 
 
 @dataclass(frozen=True)
 class CustomCall:
+    """A .cu file for nvcc or a .cc file for the C++ compiler, and the FFI handlers that it exports."""
+
     source: Path
     symbols: tuple[str, ...]
     flags: tuple[str, ...] = ()
 
 
-def _text(path: Path, seen: set[Path]) -> str:
-    if path in seen or not path.is_file():
-        return ""
-    seen.add(path)
-    text = path.read_text()
-    return text + "".join(_text((path.parent / n).resolve(), seen) for n in re.findall(r'#include "(.+?)"', text))
+def _architecture(sm: Sm) -> str:
+    # Hopper's wgmma instructions exist only in the variant that later cards cannot run.
+    return f"{sm.major}{sm.minor}{'a' if sm == Sm(9, 0) else ''}"
+
+
+def _nvcc_command(device: Device) -> tuple[list[str], tuple[str, ...]]:
+    if device.sm is None:
+        raise NotBuilt(f"CUDA sources are built for an SM version, and {device.name} reports none")
+    nvcc, host = toolchain.nvcc(), toolchain.cxx()
+    if device.cuda_major is not None and nvcc.release[0] > device.cuda_major:
+        raise NotBuilt(
+            f"nvcc {nvcc.version} makes programs that this driver ({device.driver}) cannot run: "
+            f"update the driver, or install a CUDA {device.cuda_major} toolkit and name its nvcc in DSV2_NVCC"
+        )
+    architecture = _architecture(device.sm)
+    command = [
+        # The level applies to the host's code, which only launches, and whose templates take most of the build.
+        *(nvcc.path, "-ccbin", host.path, "-Xcompiler", "-fPIC", "-O1"),
+        # Machine code only, so that a driver older than the compiler never has to read its PTX.
+        f"-gencode=arch=compute_{architecture},code=sm_{architecture}",
+        # The wheels keep the runtime in lib/, where nvcc does not look.
+        f"-L{Path(nvcc.path).parent.parent / 'lib'}",
+    ]
+    return command, (nvcc.version, host.version, architecture)
+
+
+def _checksum(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).digest()
+
+
+def _intact(library: Path) -> bool:
+    try:
+        return library.with_suffix(".sha256").read_bytes() == _checksum(library)
+    except OSError:
+        return False
+
+
+def _compile(command: list[str], call: CustomCall, library: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+        output = Path(folder, library.name)
+        options = ["-std=c++17", "-shared", "-isystem", jax.ffi.include_dir()]
+        done = subprocess.run(
+            [*command, *options, str(call.source), *call.flags, "-o", str(output)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            env={**os.environ, "LC_ALL": "C"},
+        )
+        if done.returncode and (missing := _MISSING.search(done.stdout)):
+            cuda = " (CUDA's own come with pip install 'dsv2[cuda13]')" if call.source.suffix == ".cu" else ""
+            raise NotBuilt(
+                f"{call.source.name} needs {missing['header'] or missing['library']}, which was not found: "
+                f"install the package that has it{cuda}"
+            )
+        if done.returncode:
+            # Warnings about XLA's own headers can run to pages before the first error.
+            first_error = re.search(r"^.*\b(?:error|fatal)\b *:", done.stdout, re.MULTILINE)
+            said = done.stdout[first_error.start() if first_error else 0 :]
+            raise BuildFailed(f"{Path(command[0]).name} refused {call.source.name}: {abridge(said)}")
+        library.with_suffix(".sha256").write_bytes(_checksum(output))
+        output.replace(library)
 
 
 def build(call: CustomCall, device: Device) -> Path:
-    sm = device.sm
-    arch = f"{sm.major}{sm.minor}" + ("a" if sm.major == 9 else "") if sm else ""
-    key = hashlib.sha256((_text(call.source, set()) + arch + repr(call.flags)).encode()).hexdigest()[:16]
-    out = Path.home() / ".cache/dsv2/build" / f"{call.source.stem}-{key}.so"
-    if not out.exists():
-        out.parent.mkdir(parents=True, exist_ok=True)
-        tmp = f"{out}.{os.getpid()}"
-        done = subprocess.run(
-            [
-                "nvcc",
-                "-std=c++17",
-                "-O3",
-                "-shared",
-                "-Xcompiler",
-                "-fPIC",
-                f"-gencode=arch=compute_{arch},code=sm_{arch}",
-                "-isystem",
-                jax.ffi.include_dir(),
-                *call.flags,
-                str(call.source),
-                "-o",
-                tmp,
-            ],
-            capture_output=True,
-            text=True,
-        )
-        if done.returncode:
-            raise BuildFailed(done.stdout + done.stderr)
-        os.replace(tmp, out)
-    return out
-
-
-@functools.cache
-def load(call: CustomCall, device: Device) -> str:
-    path = build(call, device)
-    library = ctypes.CDLL(str(path))
-    for symbol in call.symbols:
-        jax.ffi.register_ffi_target(
-            f"{path.stem}.{symbol}", jax.ffi.pycapsule(getattr(library, symbol)), platform="CUDA"
-        )
-    return path.stem
+    """The shared library for this device. Its name covers all that went into it. Raises NotBuilt or BuildFailed."""
+    if not call.source.is_file():
+        raise NotBuilt(f"{call.source} is missing: reinstall the package that ships it")
+    if call.source.suffix == ".cu":
+        command, compiler = _nvcc_command(device)
+    else:
+        cxx = toolchain.cxx()
+        command, compiler = [cxx.path, "-fPIC", "-O2"], (cxx.version,)
+    inputs = (fingerprint.of_native(call.source), call.flags, compiler, jaxlib.__version__, os.uname().machine)
+    name = f"{call.source.stem}-{fingerprint.digest(*inputs)}.so"
+    if _intact(library := store.cache_folder() / "libraries" / name):
+        return library
+    library = store.writable_folder("libraries") / name
+    try:
+        with FileLock(library.with_suffix(".lock")):
+            if not _intact(library):  # Another process may have built it while we waited.
+                _compile(command, call, library)
+    except OSError as error:
+        raise NotBuilt(f"{call.source.name} could not be built in {library.parent}: {error}") from error
+    return library

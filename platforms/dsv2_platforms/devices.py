@@ -1,13 +1,23 @@
-"""Devices."""
+"""Describes a device by asking it. Each vendor's versions have a field of their own, so they cannot be confused."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
+import functools
+import os
+import platform
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+import jax
+
+from dsv2_platforms import cuda_driver
 
 
 @dataclass(frozen=True, order=True)
 class Sm:
+    """An NVIDIA SM version. Ordering it against anything else raises TypeError."""
+
     major: int
     minor: int
 
@@ -17,25 +27,125 @@ class Sm:
 
 @dataclass(frozen=True)
 class Device:
-    platform: str
+    """What was measured of one device. None means that it has no such property or did not report it."""
+
+    platform: str  # "cpu", "cuda", "rocm", "tpu", or whatever an unknown plug-in calls itself
     name: str
     sm: Sm | None = None
     cores: int | None = None
-    shared_memory: int | None = None
-    memory: int | None = None
+    shared_memory: int | None = None  # the bytes that one block may opt in to
+    memory: int | None = field(default=None, compare=False, repr=False)
     driver: str | None = None
+    cuda_major: int | None = None  # the newest CUDA that the driver runs
+    gfx: str | None = None
+    tpu_generation: int | None = None
+    cpu_features: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Platform:
+    """A class of devices."""
+
+    measure: Callable[[Any], dict[str, Any]]
+    ffi_name: str | None = None  # what XLA calls it when a custom call is registered
+    shareable: bool = False  # whether a child can open a device that its parent holds
+
+
+def _measure_cpu(device: Any) -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    text = info.read_text() if info.exists() else ""
+    name = re.search(r"^model name\s*: (.+)", text, re.MULTILINE)
+    flags = re.search(r"^(?:flags|Features)\s*: (.+)", text, re.MULTILINE)
+    vector_features = re.findall(r"\b(?:avx|amx|fma|asimd|sve|bf16)\w*", flags[1] if flags else "")
+    return {
+        "name": name[1] if name else platform.machine(),
+        "cores": host_cores(),
+        "memory": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        "cpu_features": tuple(sorted(vector_features)),
+    }
+
+
+def _measure_accelerator(device: Any) -> dict[str, Any]:
+    try:
+        memory = (device.memory_stats() or {}).get("bytes_limit")
+    except (AttributeError, RuntimeError):  # A device that exists only to be compiled for has no allocator.
+        memory = None
+    return {
+        "cores": getattr(device, "core_count", None) or getattr(device, "num_cores", None),
+        "shared_memory": getattr(device, "shared_memory_per_block_optin", None),
+        "memory": memory,
+        "driver": " ".join(_runtime(device).split()) or None,
+    }
+
+
+def _measure_cuda(device: Any) -> dict[str, Any]:
+    version = re.match(r"(\d+)\.(\d+)", getattr(device, "compute_capability", ""))
+    ordinal = getattr(device, "local_hardware_id", None)
+    return {
+        **_measure_accelerator(device),
+        **({} if ordinal is None else cuda_driver.measure(ordinal)),
+        "sm": Sm(int(version[1]), int(version[2])) if version else None,
+    }
+
+
+def _measure_rocm(device: Any) -> dict[str, Any]:
+    return {**_measure_accelerator(device), "gfx": getattr(device, "compute_capability", None)}
+
+
+def _measure_tpu(device: Any) -> dict[str, Any]:
+    generation = re.match(r"TPU ?v?(\d+)", device.device_kind)
+    return {**_measure_accelerator(device), "tpu_generation": int(generation[1]) if generation else None}
+
+
+PLATFORMS = {
+    "cpu": Platform(_measure_cpu, "cpu", shareable=True),
+    "cuda": Platform(_measure_cuda, "CUDA", shareable=True),
+    "rocm": Platform(_measure_rocm, "ROCM", shareable=True),
+    "tpu": Platform(_measure_tpu),
+}
+
+
+def platform_named(name: str) -> Platform:
+    """A platform we have never heard of is asked only what any JAX device may answer."""
+    return PLATFORMS.get(name) or Platform(_measure_accelerator)
+
+
+def _runtime(device: Any) -> str:
+    return getattr(getattr(device, "client", None), "platform_version", "")
+
+
+def _platform_name(device: Any) -> str:
+    if device.platform != "gpu":
+        return device.platform
+    # JAX calls every vendor's card "gpu", and fills `compute_capability` for AMD's too.
+    clues = f"{_runtime(device)} {getattr(device, 'device_vendor', '')}".lower()
+    if "rocm" in clues or getattr(device, "compute_capability", "").startswith("gfx"):
+        return "rocm"
+    return "cuda" if "cuda" in clues or "nvidia" in clues else "gpu"
+
+
+@functools.cache
+def _describe(device: Any) -> Device:
+    name = _platform_name(device)
+    return Device(**{"platform": name, "name": device.device_kind, **platform_named(name).measure(device)})
 
 
 def describe(device: Any = None) -> Device:
-    import jax
+    """The description of a JAX device; by default, of the one that this thread's computations run on."""
+    if device is None:
+        device = jax.default_device.value
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    return device if isinstance(device, Device) else _describe(device)
 
-    device = device or jax.local_devices()[0]
-    if device.platform == "gpu":
-        return Device(
-            "cuda",
-            device.device_kind,
-            Sm(*map(int, device.compute_capability.split("."))),
-            device.core_count,
-            getattr(device, "shared_memory_per_block_optin", 232448),
-        )
-    return Device(device.platform, device.device_kind)
+
+def attached(platform_name: str) -> list[Any]:
+    """This process's JAX devices of one platform."""
+    try:
+        return jax.local_devices(backend=platform_name)
+    except RuntimeError:
+        return []
+
+
+def host_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

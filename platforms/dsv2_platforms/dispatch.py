@@ -1,0 +1,177 @@
+"""An operation's call is a JAX primitive that becomes a kernel when it is lowered.
+
+A tracer has no device, and lowering is the first moment at which the platform is known. So tracing and `eval_shape`
+probe nothing, identical layers select once, and the compiled program holds the chosen kernel and nothing else.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from dsv2_platforms import children, choices, usage
+from dsv2_platforms.candidate import Candidate, Target
+from dsv2_platforms.choices import Choices
+from dsv2_platforms.devices import PLATFORMS, Device, attached, describe
+from dsv2_platforms.in_process import in_background
+from dsv2_platforms.selection import Selection, absent
+
+if TYPE_CHECKING:
+    from dsv2_platforms.operation import Operation
+
+
+@dataclass(frozen=True, repr=False)
+class _Site:
+    """All that is static about one call."""
+
+    operation: Operation[Any]
+    signature: Any
+    choices: Choices
+    arguments: Any  # the structure of the arrays
+    results: tuple[Any, ...] = ()  # the types of the results
+
+    def __repr__(self) -> str:
+        return f"{self.operation.name}:{self.signature}"
+
+    def selection(self, device: Device, across_hosts: bool = False) -> Selection:
+        return Selection(self.operation, self.signature, device, self.choices, across_hosts)
+
+    def portable(self) -> Any:
+        """The candidate that gives the results' types and the derivatives."""
+        device = self.choices.assumption.device if self.choices.assumption else describe()
+        return _program(self.operation.candidates[-1], Target(device), self.signature, self.arguments)
+
+    def serve(self, selection: Selection) -> Any:
+        candidate, target = selection.serving()
+        served = usage.Served(self.operation.name, self.signature, candidate.name, target.device.platform)
+        usage.record(served, self.choices.watchers)
+        return _program(candidate, target, self.signature, self.arguments)
+
+
+@functools.lru_cache(maxsize=1024)
+def _program(candidate: Candidate[Any], target: Target, signature: Any, arguments: Any) -> Any:
+    def kernel(*leaves: Any) -> Any:
+        return candidate.run(target, signature, *jax.tree.unflatten(arguments, leaves))
+
+    return jax.jit(kernel, inline=True)
+
+
+_kernel = core.Primitive("dsv2_kernel")
+_kernel.multiple_results = True
+_kernel.def_abstract_eval(lambda *_, site: site.results)
+
+# Calls that were traced and may soon be lowered. The first lowering starts all their probes together.
+_recent: collections.deque[_Site] = collections.deque(maxlen=1024)
+
+
+def call(operation: Operation[Any], signature: Any, arrays: tuple[Any, ...]) -> Any:
+    leaves, arguments = jax.tree.flatten(arrays)
+    leaves = [jnp.asarray(leaf) for leaf in leaves]
+    site = _Site(operation, signature, choices.current_choice(), arguments)
+    assumption = site.choices.assumption
+    with jax.named_scope(operation.name):
+        if assumption and assumption.interpret:  # The interpreters' callbacks are effects that the trace must see.
+            return site.serve(site.selection(assumption.device))(*leaves)
+        if not assumption:
+            _recent.append(site)
+        traced = site.portable().trace(*leaves)
+        results = _kernel.bind(*leaves, site=replace(site, results=tuple(traced.jaxpr.out_avals)))
+    return jax.tree.unflatten(traced.out_tree, results)
+
+
+def _probe_ahead(device: Device) -> None:
+    waiting = {}
+    with contextlib.suppress(IndexError):
+        while True:
+            waiting[replace(_recent.popleft(), arguments=None)] = None
+    if device.platform != "cpu" and children.parallelism(device) > 1:
+        for site in waiting:
+            in_background(functools.partial(getattr, site.selection(device), "selected"))
+
+
+def _spans_all_hosts(ctx: mlir.LoweringRuleContext) -> bool:
+    axes: Any = ctx.module_context.axis_context
+    devices = axes.mesh.size if isinstance(axes, mlir.SPMDAxisContext) else getattr(axes, "num_devices", 1)
+    return jax.process_count() > 1 and devices == jax.device_count()
+
+
+def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, site: _Site) -> Any:
+    if site.choices.assumption:
+        selection = site.selection(site.choices.assumption.device)
+    else:
+        platform = platform or (ctx.platforms or ctx.module_context.platforms)[0]
+        if not (devices := attached(platform)):
+            raise absent(site.operation, platform)
+        selection = site.selection(describe(devices[0]), _spans_all_hosts(ctx))
+        _probe_ahead(selection.device)
+    program = site.serve(selection)
+    if any(verdict.transient for verdict in selection.found.values()):
+        _eager.cache_clear()  # The next call should try the better candidate again.
+    return mlir.lower_fun(lambda *leaves: jax.tree.leaves(program(*leaves)))(ctx, *operands)
+
+
+@functools.lru_cache(maxsize=1024)
+def _eager(site: _Site) -> Any:
+    return jax.jit(lambda *leaves: _kernel.bind(*leaves, site=site))
+
+
+def _evaluate(*leaves: Any, site: _Site) -> Any:
+    with jax.disable_jit(False):
+        return _eager(site)(*leaves)
+
+
+def _differentiate(primals: Sequence[Any], tangents: Sequence[Any], *, site: _Site) -> tuple[Any, Any]:
+    """Values come from the selected candidate, and derivatives from the portable one, recomputed when needed."""
+    moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    @jax.checkpoint
+    def portable(*values: Any) -> list[Any]:
+        moved = dict(zip(moving, values, strict=True))
+        return jax.tree.leaves(site.portable()(*(moved.get(index, fixed) for index, fixed in enumerate(primals))))
+
+    _, slopes = jax.jvp(portable, [primals[index] for index in moving], [tangents[index] for index in moving])
+    return _kernel.bind(*primals, site=site), [
+        slope if jnp.issubdtype(result.dtype, jnp.inexact) else ad.Zero(result.to_tangent_aval())
+        for slope, result in zip(slopes, site.results, strict=True)
+    ]
+
+
+def _map(leaves: Sequence[Any], axes: Sequence[int | None], *, site: _Site) -> tuple[Any, list[int]]:
+    """`vmap` is a loop, since a kernel is proven only for the ranks of its examples."""
+    mapped = {index: jnp.moveaxis(leaves[index], axis, 0) for index, axis in enumerate(axes) if axis is not None}
+
+    def one(rows: dict[int, Any]) -> Any:
+        return _kernel.bind(*(rows.get(index, whole) for index, whole in enumerate(leaves)), site=site)
+
+    return jax.lax.map(one, mapped), [0] * len(site.results)
+
+
+_kernel.def_impl(_evaluate)
+ad.primitive_jvps[_kernel] = _differentiate
+batching.primitive_batchers[_kernel] = _map
+for _platform in (None, *PLATFORMS):
+    mlir.register_lowering(_kernel, functools.partial(_lower, _platform), platform=_platform)
+
+
+def _sites(jaxpr: Any) -> Iterator[_Site]:
+    for equation in jaxpr.eqns:
+        if equation.primitive is _kernel:
+            yield equation.params["site"]
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _sites(inner)
+
+
+def calls_of(function: Callable[..., Any], *arguments: Any) -> list[tuple[Operation[Any], Any]]:
+    """The distinct operations and signatures that a function calls, in order. It is traced, and nothing is probed."""
+    jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
+    _recent.clear()
+    return list(dict.fromkeys((site.operation, site.signature) for site in _sites(jaxpr)))

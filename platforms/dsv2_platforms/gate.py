@@ -1,0 +1,121 @@
+"""The gate: a candidate is registered for a device and a signature once it has been built, run and found right."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import re
+import threading
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jaxlib
+
+from dsv2_platforms import children, fingerprint, store, targets, toolchain
+from dsv2_platforms.candidate import Candidate, Target
+from dsv2_platforms.compare import compare_by_dtype
+from dsv2_platforms.custom_call import build
+from dsv2_platforms.devices import Device, attached, describe, platform_named
+from dsv2_platforms.errors import BuildFailed, NotBuilt
+from dsv2_platforms.in_process import probe_in_process
+from dsv2_platforms.probe import Probe
+from dsv2_platforms.verdict import Status, Verdict
+
+if TYPE_CHECKING:
+    from dsv2_platforms.operation import Operation
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What is registered, or refused."""
+
+    operation: Operation[Any]
+    candidate: Candidate[Any]
+    signature: Any
+    device: Device
+
+    def public_target(self) -> Target:
+        """Each signature has its own name, so that passing for one does not make a kernel callable for another."""
+        if (call := self.candidate.custom_call) is None:
+            return Target(self.device)
+        suffix = fingerprint.digest(self.signature, fingerprint.of_native(call.source), call.flags)[:12]
+        return Target(self.device, namespace=f"dsv2.{self.operation.name}.{self.candidate.name}.{suffix}")
+
+
+_verdicts: dict[Entry, Verdict] = {}
+_locks: dict[Entry, threading.Lock] = {}
+_targets: dict[Entry, Target] = {}
+
+
+def verdict_on(entry: Entry) -> Verdict:
+    """Takes an entry whose requirements hold through the rest of the gate, once in a process."""
+    with _locks.setdefault(entry, threading.Lock()):
+        if entry in _verdicts:
+            return _verdicts[entry]
+        try:
+            verdict = _examine(entry)
+        except NotBuilt as error:
+            verdict = Verdict(Status.NOT_BUILT, str(error))
+        except BuildFailed as error:
+            verdict = Verdict(Status.BUILD_FAILED, str(error))
+        if not verdict.transient:
+            _verdicts[entry] = verdict
+        return verdict
+
+
+def registered_target(entry: Entry) -> Target:
+    """Only an entry that was found ready has one."""
+    return _targets[entry]
+
+
+def forget_verdicts(*, on_disk: bool = True) -> None:
+    """Makes the next selection ask again. Programs that are already compiled keep their kernels."""
+    _verdicts.clear()
+    if on_disk:
+        store.forget_all()
+
+
+def _examine(entry: Entry) -> Verdict:
+    operation, candidate, call = entry.operation, entry.candidate, entry.candidate.custom_call
+    tools = [toolchain.TOOLS[name]().version for name in candidate.requires.tools]
+    library = build(call, entry.device) if call else None
+    functions = (candidate.run, operation.reference, operation.examples, operation.compare or compare_by_dtype)
+    probe = Probe(*functions, entry.signature, entry.device, library, call.symbols if call else ())
+
+    xla_flags = re.sub(r"--xla_force_host_platform_device_count=\d+", "", os.environ.get("XLA_FLAGS", "")).split()
+    key = fingerprint.digest(
+        *map(fingerprint.of_function, functions),
+        *(entry.signature, entry.device, jax.__version__, jaxlib.__version__, xla_flags),
+        *(tools, library and library.name, probe.symbols),
+    )
+    pickled = _pickled(probe)
+    verdict = store.recall(key) if pickled else None
+    if verdict is None:
+        verdict = _launch(entry, probe, pickled, key)
+        if pickled:  # Otherwise the function may depend on variables that no key covers.
+            store.remember(key, verdict, f"{operation.name}/{candidate.name} {entry.signature} on {entry.device.name}")
+    if verdict.status is Status.READY:
+        target = entry.public_target()
+        _targets[entry] = targets.register(library, probe.symbols, target) if library else target
+    return verdict
+
+
+def _pickled(probe: Probe) -> bytes | None:
+    """The probe as a child would get it, if a child can import its functions."""
+    try:
+        pickled = pickle.dumps(probe)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return None
+    return None if b"__main__" in pickled else pickled
+
+
+def _launch(entry: Entry, probe: Probe, pickled: bytes | None, key: str) -> Verdict:
+    device = next(each for each in attached(entry.device.platform) if describe(each) == entry.device)
+    if pickled and platform_named(entry.device.platform).shareable:
+        verdict = children.probe_in_child(pickled, device)
+        # Plain XLA cannot poison this process, whose own pool may have the room that a child lacks.
+        portable = entry.candidate is entry.operation.candidates[-1]
+        if verdict is not None and not (portable and verdict.status is Status.OUT_OF_MEMORY):
+            return verdict
+    return probe_in_process(probe, device, key)

@@ -1,0 +1,110 @@
+"""Finds the compilers and libraries that kernels need, and says what to install when one is missing."""
+
+import ctypes
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from dsv2_platforms.errors import NotBuilt
+
+_OLDEST_NVCC = (12, 0)  # the first with wgmma
+_OLDEST_PTXAS = (12, 1)  # the oldest that JAX supports
+
+
+@dataclass(frozen=True)
+class Tool:
+    path: str
+    version: str
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(int(part) for part in self.version.split(".")[:2])
+
+
+@functools.cache
+def _version(path: str) -> str | None:
+    try:
+        said = subprocess.run([path, "--version"], capture_output=True, text=True, errors="replace", timeout=60).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    found = re.search(r"\bV(\d+\.\d+\.\d+)", said) or re.search(r"(\d+\.\d+\.\d+)", said)
+    return found[1] if found else None
+
+
+@functools.cache
+def _wheel_folders() -> tuple[Path, ...]:
+    spec = importlib.util.find_spec("nvidia")
+    roots = spec.submodule_search_locations or () if spec else ()
+    return tuple(Path(root, wheel, "bin") for wheel in ("cu13", "cuda_nvcc") for root in roots)
+
+
+def _cuda_places(program: str) -> list[str]:
+    """The toolkit that JAX was pointed at, then the environment's wheels, then the system's toolkit."""
+
+    def under(*variables: str) -> list[Path]:
+        return [Path(os.environ[name], "bin") for name in variables if os.environ.get(name)]
+
+    folders = [*under("CUDA_ROOT"), *_wheel_folders(), *under("CUDA_HOME", "CUDA_PATH")]
+    return [*(str(folder / program) for folder in folders), program, f"/usr/local/cuda/bin/{program}"]
+
+
+def _first(program: str, places: list[str], advice: str, variable: str = "", oldest: tuple[int, ...] = ()) -> Tool:
+    chosen = os.environ.get(variable)
+    for place in [chosen] if chosen else places:
+        if (path := shutil.which(place)) and (version := _version(path)):
+            tool = Tool(path, version)
+            if tool.release < oldest:
+                needed = ".".join(map(str, oldest))
+                raise NotBuilt(f"{path} is version {version}, and {needed} or later is needed: {advice}")
+            return tool
+    raise NotBuilt(f"{program} was not found{f' at {variable}={chosen}' if chosen else ''}: {advice}")
+
+
+def nvcc() -> Tool:
+    advice = "pip install 'dsv2[cuda13]' or install a CUDA toolkit (the cuda12 extra has ptxas but no nvcc)"
+    return _first("nvcc", _cuda_places("nvcc"), advice, "DSV2_NVCC", _OLDEST_NVCC)
+
+
+def ptxas() -> Tool:
+    advice = "pip install 'dsv2[cuda13]', or 'dsv2[cuda12]', which brings nvidia-cuda-nvcc-cu12"
+    return _first("ptxas", _cuda_places("ptxas"), advice, oldest=_OLDEST_PTXAS)
+
+
+def cxx() -> Tool:
+    return _first("a C++ compiler", ["c++", "g++", "clang++"], "install g++ or clang", "DSV2_CXX")
+
+
+@functools.cache
+def cudnn() -> Tool:
+    for wheel in ("nvidia-cudnn-cu13", "nvidia-cudnn-cu12"):
+        try:
+            found = importlib.metadata.distribution(wheel)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+        return Tool(str(found.locate_file("nvidia/cudnn")), found.version)
+    try:
+        number = ctypes.CDLL("libcudnn.so.9").cudnnGetVersion()
+    except OSError:
+        raise NotBuilt("cuDNN 9 was not found: pip install 'dsv2[cuda13]' or 'dsv2[cuda12]'") from None
+    return Tool("libcudnn.so.9", f"{number // 10000}.{number // 100 % 100}.{number % 100}")
+
+
+TOOLS: dict[str, Callable[[], Tool]] = {"c++": cxx, "nvcc": nvcc, "ptxas": ptxas, "cudnn": cudnn}
+
+
+def survey() -> dict[str, Tool | None]:
+    """Every tool that a kernel may ask for, found or not."""
+    found: dict[str, Tool | None] = {}
+    for name, find in TOOLS.items():
+        try:
+            found[name] = find()
+        except NotBuilt:
+            found[name] = None
+    return found

@@ -1,0 +1,59 @@
+"""Which tests run, and on what. A marked test is deselected unless it is asked for; see tests/lanes.py for lanes."""
+
+import os
+from pathlib import Path
+
+os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # Off a TPU, libtpu would look for a cloud metadata server.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Tests start other processes on the same card.
+
+import jax
+import pytest
+from hypothesis import settings
+
+from tests.lanes import Lane
+
+jax.config.update("jax_num_cpu_devices", 8)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+FLAGS = ("slow", "interpret", "compile", "hub", "published")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--lane", choices=["cpu", "gpu", "tpu"], help="fail unless every kernel made for this device ran")
+    for flag in FLAGS:
+        parser.addoption(f"--{flag}", action="store_true", help=f"also run the tests marked {flag}")
+
+
+def pytest_configure(config):
+    if (lane := config.getoption("--lane")) and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Lane(lane))
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("-m"):
+        return
+    lane = config.getoption("--lane")
+    unwanted = {flag for flag in FLAGS if not config.getoption(f"--{flag}")} | {"gpu", "tpu"} - {lane}
+
+    def wanted(item):
+        markers = {marker.name for marker in item.iter_markers()}
+        return not markers & unwanted and (lane in (None, "cpu") or lane in markers)
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+def pytest_runtest_setup(item):
+    needed = {marker.name for marker in item.iter_markers()} & {"gpu", "tpu"}
+    if needed and jax.default_backend() not in needed:
+        pytest.fail(f"needs a {' or '.join(needed)}, and JAX found only a {jax.default_backend()}", pytrace=False)
+
+
+@pytest.fixture(scope="session")
+def published():
+    """The folder of files that the models' publishers wrote, which this repository does not carry."""
+    folder = os.environ.get("DSV2_PUBLISHED_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.fail(f"DSV2_PUBLISHED_DATA must name the folder of published files, but is {folder!r}", pytrace=False)
+    return Path(folder)
