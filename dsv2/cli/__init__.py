@@ -5,7 +5,9 @@ import sys
 
 import typer
 
+from dsv2.cli import chat, convert, generate, perplexity
 from dsv2.cli.terminal import notice
+from dsv2.errors import Error
 
 app = typer.Typer(
     help="Run DeepSeek-V2 and its descendants.",
@@ -14,6 +16,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(generate.generate)
+app.command()(chat.chat)
+app.command()(perplexity.perplexity)
+app.command()(convert.convert)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -23,10 +29,6 @@ def main(arguments: list[str] | None = None) -> None:
             stream.reconfigure(encoding="utf-8", errors="replace")  # The same bytes whatever the locale.
     try:
         app(arguments, prog_name="dsv2")
-    except Exception as error:
-        from dsv2.errors import Error
-
-        if not isinstance(error, Error):
-            raise
+    except Error as error:
         notice(f"error: {error}")
         sys.exit(2)

@@ -14,7 +14,7 @@ Mesh = Annotated[str | None, Option("--mesh", help="Shard the model over devices
 Route = Annotated[
     str | None, Option("--route", help="For sparse models' prefill: mqa, masked, dense, or a measured table's file.")
 ]
-Kernels = Annotated[str | None, Option("--kernels", help="Force or forbid kernels, as DSV2_KERNELS does.")]
+Kernels = Annotated[str | None, Option("--kernels", help="Force or forbid kernels, as in mla_prefill=xla,-cuda.")]
 Hosts = Annotated[
     str | None,
     Option("--hosts", help="Run on several hosts: COORDINATOR:PORT,COUNT,INDEX, or auto on a TPU pod or under Slurm."),

@@ -3,6 +3,8 @@
 import os
 import re
 
+from dsv2.errors import Error
+
 _ALLOCATOR_LIMITS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
@@ -11,16 +13,17 @@ def start(kernels: str | None = None, hosts: str | None = None) -> None:
     if not any(name in os.environ for name in _ALLOCATOR_LIMITS):
         # JAX's 75% is too little for V2-Lite on a 40 GB card. The rest is for the driver and the kernels' probes.
         os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.92"
-    if kernels is not None:
-        os.environ["DSV2_KERNELS"] = kernels
     if hosts is not None:
         _join_hosts(hosts)
+    if kernels is not None:
+        import dsv2_kernels  # noqa: F401  Importing it declares the operations that the rules name.
+        from dsv2_platforms import set_kernels
+
+        set_kernels(kernels)
 
 
 def _join_hosts(hosts: str) -> None:
     import jax
-
-    from dsv2.errors import Error
 
     if hosts == "auto":
         try:

@@ -1,0 +1,83 @@
+"""`dsv2 generate --input`: every row is checked first, then run, and written as soon as the rows before it are."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+
+from dsv2.cli.rows import Results, Row, Rows
+from dsv2.cli.session import Session
+from dsv2.cli.terminal import notice, progress
+from dsv2.engine.answer import Answer
+from dsv2.engine.hosts import from_every_host
+from dsv2.engine.sampling import Sampling
+from dsv2.engine.sizing import Demand
+from dsv2.errors import Error
+
+
+def run(session: Session, sampling: Sampling, rows: Rows, results: Results, max_batch: int | None) -> int:
+    """Gives the number of rows that were refused."""
+    skipped, refused = from_every_host(results.done)[0], 0
+
+    def outcomes() -> Iterator[tuple[Row, Answer | str]]:
+        """Tokenising twice, to check and to run, is what keeps memory flat."""
+        for row in islice(rows, skipped, None):
+            try:
+                yield row, row.error or session.intake.answer(row.request, sampling)
+            except Error as error:
+                yield row, str(error)
+
+    def checked() -> Iterator[Answer]:
+        nonlocal refused
+        for row, outcome in outcomes():
+            if isinstance(outcome, Answer):
+                yield outcome
+            else:
+                refused += 1
+                notice(f"{rows.path}, line {row.line}: {outcome}")
+
+    demand = Demand.of(checked())
+    if skipped:
+        notice(f"{results.path} holds {skipped:,} results; {demand.requests + refused:,} rows are left.")
+    if refused and not demand.requests and not skipped:
+        raise Error(f"No row of {rows.path} can be run.")
+    engine = session.engine(max_batch) if demand.requests else None
+
+    unwritten: deque[tuple[Row, Answer | str]] = deque()
+
+    def answers() -> Iterator[Answer]:
+        for row, outcome in outcomes():
+            unwritten.append((row, outcome))
+            if isinstance(outcome, Answer):
+                yield outcome
+
+    def write_ready() -> None:
+        while unwritten and (isinstance(outcome := unwritten[0][1], str) or outcome.finish_reason):
+            results.write(unwritten.popleft()[0], {"error": outcome} if isinstance(outcome, str) else _result(outcome))
+
+    if engine is None:
+        unwritten.extend(outcomes())
+        write_ready()
+        return refused
+
+    start, prompt_tokens, new_tokens = time.perf_counter(), 0, 0
+    with closing(engine.run(answers(), demand)) as steps, progress("prompts", demand.requests) as advance:
+        for grown in steps:
+            ended = [answer for answer in grown if answer.finish_reason]
+            prompt_tokens, new_tokens = prompt_tokens + sum(a.prompt_tokens for a in ended), new_tokens + len(grown)
+            write_ready()
+            advance(len(ended))
+    write_ready()
+    seconds = time.perf_counter() - start - engine.compile_seconds
+    notice(
+        f"{demand.requests:,} prompts of {prompt_tokens:,} tokens gave {new_tokens:,} new tokens in {seconds:,.1f} s, "
+        f"{new_tokens / seconds:,.1f} tokens/s"
+    )
+    session.report(engine)
+    return refused
+
+
+def _result(answer: Answer) -> dict[str, object]:
+    done = answer.completion()
+    return {key: getattr(done, key) for key in ("text", "finish_reason", "prompt_tokens", "token_ids", "logprobs")}

@@ -1,0 +1,98 @@
+"""`dsv2 chat`: a conversation in the terminal."""
+
+import json
+import sys
+from contextlib import suppress
+
+from dsv2.cli import options
+from dsv2.cli.startup import start
+from dsv2.cli.terminal import notice, show
+from dsv2.errors import Error
+
+_HELP = 'Enter sends. Put """ on a line before and after several lines. /reset starts over; /exit or Ctrl-D leaves.'
+
+
+def chat(
+    model: options.Model = None,
+    system: options.System = None,
+    max_tokens: options.MaxTokens = 1024,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
+    as_json: options.Json = False,
+    dtype: options.Dtype = None,
+    tokenizer: options.Tokenizer = None,
+    chat_template: options.ChatTemplate = None,
+    mesh: options.Mesh = None,
+    route: options.Route = None,
+    kernels: options.Kernels = None,
+) -> None:
+    """Talk with a model. Earlier turns stay in the cache; Ctrl-C ends an answer."""
+    start(kernels)
+    from dsv2.cli.session import Session, show_stream, speed
+
+    session = Session(model, dtype=dtype, mesh=mesh, route=route, tokenizer=tokenizer, chat_template=chat_template)
+    sampling = session.intake.sampling(
+        {
+            "max_tokens": max_tokens,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "seed": seed,
+            "stop": stop,
+        }
+    )
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    session.intake.answer([*opening, {"role": "user", "content": "Hi"}], sampling)  # Is there a template that works?
+    engine, history = session.engine(), opening
+    if sys.stdin.isatty():
+        notice(_HELP)
+
+    while (text := _read_message()) not in (None, "/exit", "/quit"):
+        if text == "/reset":
+            history = opening
+        if not text or text == "/reset":
+            continue
+        messages = [*history, {"role": "user", "content": text}]
+        try:
+            answer = session.intake.answer(messages, sampling)
+            done = engine.complete([answer])[0] if as_json else show_stream(engine, answer)
+        except Error as error:
+            notice(f"error: {error} That message was dropped; /reset starts over.")
+        except KeyboardInterrupt:
+            notice("Interrupted. That turn was dropped.")
+        else:
+            history = [*messages, {"role": "assistant", "content": done.text}]
+            if as_json:
+                show(json.dumps(vars(done)))
+            notice(speed(done))
+    if engine.compile_seconds:
+        session.report(engine)
+
+
+def _read_message() -> str | None:
+    """None at the end of the input."""
+    try:
+        if (line := _read_line("> ")).strip() != '"""':
+            return line.strip()
+        lines = []
+        while (line := _read_line("  ")).strip() != '"""':
+            lines.append(line)
+        return "\n".join(lines)
+    except EOFError:
+        return None
+    except KeyboardInterrupt:
+        notice("\n/exit or Ctrl-D leaves.")
+        return ""
+
+
+def _read_line(prompt: str) -> str:
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  Importing it gives `input` editing and history, and lifts the line's limit.
+        return input(prompt)
+    if sys.stdin.isatty():
+        notice(prompt, end="")
+    return input().removeprefix("\ufeff").removesuffix("\r")

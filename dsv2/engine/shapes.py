@@ -1,0 +1,116 @@
+"""The small fixed set of shapes that steps are padded to. Each is one compiled program."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from dsv2.engine.scheduler import Batch, Limits
+from dsv2.model import Model, PrefillPlan, plan_prefill
+
+WORKSPACE_BYTES = 2 << 30  # What the activations of a prefill step may take, if memory is not short.
+
+
+@dataclass(frozen=True)
+class Shape:
+    tokens: int
+    rows: int  # Requests.
+    plan: PrefillPlan | None = None  # None for decode.
+
+    def covers(self, other: "Shape") -> bool:
+        """Whether this shape's program can run a step that fits the other."""
+        if self.tokens < other.tokens or self.rows < other.rows:
+            return False
+        if self.plan is None or other.plan is None:
+            return self.plan is other.plan
+        return self.plan.route == other.plan.route and bool(self.plan.context_chunk) >= bool(other.plan.context_chunk)
+
+    def padding(self, other: "Shape") -> int:
+        return self.tokens - other.tokens + self.rows - other.rows
+
+    def smallest_cover(self, shapes: Collection["Shape"]) -> "Shape | None":
+        if self in shapes:
+            return self
+        return min((shape for shape in shapes if shape.covers(self)), key=lambda s: s.padding(self), default=None)
+
+
+@dataclass(frozen=True)
+class Buckets:
+    decode: tuple[int, ...]
+    prefill: tuple[int, ...]
+    prefill_rows: int
+    context_chunk: int  # The fewest cached rows worth expanding at a time.
+    patience: int  # Rows of padding that take about as long as compiling one more shape.
+
+    @classmethod
+    def choose(cls, model: Model, on_cpu: bool, free: int, max_batch: int | None, step_tokens: int | None) -> "Buckets":
+        """A CPU pays for every row of padding. An accelerator, while it waits for the weights, pays for hardly any."""
+        decode, prefill = ((1, 4, 16), (64, 256)) if on_cpu else ((1, 8, 64, 256), (256, 1024, 4096, 8192, 16384))
+        affordable = [size for size in prefill if size * activation_bytes(model) <= min(WORKSPACE_BYTES, free // 2)]
+        max_batch, step_tokens = max_batch or decode[-1], step_tokens or max(affordable, default=prefill[0])
+        # The masked route's mask grows with the number of rows, and four is the most that always fits.
+        rows = 4 if model.config.indexer else 8 if on_cpu else 32
+        return cls(
+            decode=(*(size for size in decode if size < max_batch), max_batch),
+            prefill=(*(size for size in prefill if size < step_tokens), step_tokens),
+            prefill_rows=min(rows, max_batch),
+            context_chunk=min(512 if on_cpu else 4096, 4 * step_tokens),
+            patience=2_000 if on_cpu else 2_000_000,
+        )
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.decode[-1], self.prefill[-1], self.prefill_rows)
+
+    def decode_shape(self, requests: int) -> Shape:
+        rows = next((size for size in self.decode if size >= requests), self.decode[-1])
+        return Shape(rows, rows)
+
+    def shape(self, model: Model, batch: Batch) -> Shape:
+        chunks = batch.chunks
+        if batch.decode:
+            return self.decode_shape(len(chunks))
+        total = sum(chunk.count for chunk in chunks)
+        return self._prefill_shape(
+            model,
+            tokens=next(size for size in self.prefill if size >= total),
+            requests=len(chunks),
+            query_len=max(chunk.count for chunk in chunks),
+            sequence_len=max(chunk.start + chunk.count for chunk in chunks),
+            cached=any(chunk.start for chunk in chunks),
+        )
+
+    def every_shape(self, model: Model, context: int) -> Iterator[Shape]:
+        """With repeats. A sparse model's route turns on the real lengths, so those are tried around every edge."""
+        yield from map(self.decode_shape, self.decode)
+        edges = {context}
+        if indexer := model.config.indexer:
+            edges |= {edge + past for edge in (indexer.topk, *(2**i for i in range(24))) for past in (0, 1)}
+        lengths = sorted(length for length in edges if length <= context)
+        for smaller, tokens in zip((0, *self.prefill), self.prefill, strict=False):
+            if smaller >= context * self.prefill_rows:
+                break
+            for query_len in sorted({min(length, tokens) for length in lengths}):
+                if query_len > smaller:
+                    yield self._prefill_shape(model, tokens, 1, query_len, query_len, False)
+                yield self._prefill_shape(model, tokens, 2, query_len, query_len, False)
+                for sequence_len in (length for length in lengths if length >= query_len):
+                    yield self._prefill_shape(model, tokens, 2, query_len, sequence_len, True)
+
+    def _prefill_shape(
+        self, model: Model, tokens: int, requests: int, query_len: int, sequence_len: int, cached: bool
+    ) -> Shape:
+        # One long prompt by itself is worth its own program: that is the only call that cuDNN can serve.
+        rows = 1 if requests == 1 and not cached and tokens >= 4096 else self.prefill_rows
+        chunk = max(self.context_chunk, tokens) if cached else 0
+        plan = plan_prefill(
+            model, batch=rows, query_bucket=tokens, context_chunk=chunk, query_len=query_len, sequence_len=sequence_len
+        )
+        return Shape(tokens, rows, plan)
+
+
+def activation_bytes(model: Model) -> int:
+    """A generous estimate of what one token of a prefill takes on one device."""
+    config = model.config
+    head = 2 * (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
+    split = config.num_attention_heads * head + 2 * config.intermediate_size
+    tensor = 1 if model.mesh is None else model.mesh.shape["tensor"]
+    return model.dtype.itemsize * (split // tensor + 2 * config.router.top_k * config.hidden_size)

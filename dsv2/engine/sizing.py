@@ -1,0 +1,95 @@
+"""How many pages the cache gets: what the work needs, in a few coarse sizes, and never more than the memory holds."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import jax
+
+from dsv2.engine.answer import Answer
+from dsv2.engine.hosts import from_every_host
+from dsv2.errors import Error
+from dsv2.memory import describe_bytes, free_bytes, memory_advice
+from dsv2.model import PAGE_SIZE
+
+SMALLEST = 8192 // PAGE_SIZE
+SPARE_BYTES = 512 << 20  # For logits, masks, library workspaces and the allocator's gaps.
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a call's requests add up to, known before its first step."""
+
+    requests: int
+    longest_prompt: int
+    longest: int  # The most tokens that one request can come to hold.
+    pages: int  # For all the requests, at their longest.
+    decodes: bool
+
+    @classmethod
+    def of(cls, answers: Iterable[Answer]) -> "Demand":
+        requests = longest_prompt = longest = pages = 0
+        decodes = False
+        for answer in answers:
+            held = answer.max_length - 1  # The last token is sampled, never computed.
+            requests, pages = requests + 1, pages + pages_for(held)
+            longest_prompt, longest = max(longest_prompt, answer.prompt_tokens), max(longest, held)
+            decodes |= held > answer.prompt_tokens
+        return cls(requests, longest_prompt, longest, pages, decodes)
+
+    def working_set(self, max_batch: int) -> int:
+        """The pages that a full batch of average requests takes, or the longest request if that is more."""
+        return max(pages_for(self.longest), self.pages * min(self.requests, max_batch) // max(self.requests, 1))
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    page_bytes: int
+    workspace: int  # Bytes to leave for a step's activations.
+    most: int  # More pages than this could never be in use at once.
+    fixed: int | None
+
+    def fixed_at(self, pages: int) -> "CachePlan":
+        return replace(self, fixed=pages)
+
+    def size(self, current: int, wanted: int, prompt_tokens: int, devices: list[jax.Device]) -> int:
+        """The pages to have for work that wants that many, and has a prompt that long. The cache never shrinks."""
+        count = self.fixed or max(current, min(_round_up(wanted), self.most))
+        if count > current:
+            free = free_memory(devices) + current * self.page_bytes
+            spare = self.workspace + SPARE_BYTES
+            needed = self.fixed or pages_for(prompt_tokens)
+            room = max((free - spare) // self.page_bytes, current)
+            if needed > room:
+                raise Error(
+                    f"A cache for {needed * PAGE_SIZE:,} tokens and a step's workspace need "
+                    f"{describe_bytes(needed * self.page_bytes + spare)}, but {describe_bytes(free)} are free beside "
+                    f"the weights. {memory_advice(devices[0])}"
+                )
+            count = min(count, max(_round_down(room), needed, current))
+        if prompt_tokens > count * PAGE_SIZE:
+            raise Error(f"A prompt has {prompt_tokens:,} tokens, but the cache is fixed at {count * PAGE_SIZE:,}.")
+        return count
+
+
+def free_memory(devices: list[jax.Device]) -> int:
+    """The least on any device of any host."""
+    free = free_bytes(devices)
+    return min(from_every_host(2**62 if free is None else max(free, 0)))
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+def _round_up(pages: int) -> int:
+    """The cache's size is part of every compiled shape, so it grows fourfold and seldom."""
+    size = SMALLEST
+    while size < pages:
+        size *= 4
+    return size
+
+
+def _round_down(pages: int) -> int:
+    """To four significant bits: free memory is never quite the same twice, and JAX's cache should still hit."""
+    dropped = max(pages.bit_length() - 4, 0)
+    return pages >> dropped << dropped

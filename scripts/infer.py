@@ -1,0 +1,70 @@
+"""A whole inference loop on the public interface, to copy and change. `dsv2.LLM` is the fast one.
+
+python scripts/infer.py "The capital of France is" --max-tokens 32
+"""
+
+import argparse
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import dsv2
+from dsv2.text import Tokenizer, generation_defaults
+
+
+def draw(logits: jax.Array, temperature: float, key: jax.Array) -> jax.Array:
+    return jax.random.categorical(key, logits / temperature) if temperature else logits.argmax(-1)
+
+
+# The model is an argument, so its weights are not compiled in; the cache is donated, so it is updated in place.
+@jax.jit(donate_argnames="cache", static_argnames="temperature")
+def prefill(model, tokens, lengths, cache, key, temperature):
+    logits, cache = model.prefill(tokens, lengths, cache)
+    return draw(logits, temperature, key), cache
+
+
+@jax.jit(donate_argnames="cache", static_argnames="temperature")
+def decode(model, token, cache, key, temperature):
+    logits, cache = model.decode(token, cache)
+    return draw(logits, temperature, jax.random.fold_in(key, cache.lengths[0])), cache
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("prompt")
+    parser.add_argument("--model", help="a hub id or a folder; without it, a small default")
+    parser.add_argument("--dtype")
+    parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--temperature", type=float, default=0.0)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    if not args.prompt or args.max_tokens < 1 or not args.temperature >= 0:
+        parser.error("give a prompt, --max-tokens of at least 1, and a --temperature of at least 0")
+
+    model = dsv2.load(args.model, dtype=args.dtype)
+    tokenizer, stop_tokens = Tokenizer.from_assets(model.assets), generation_defaults(model.assets).stop_tokens
+    prompt, key = tokenizer.encode(args.prompt), jax.random.key(args.seed)
+    cache = model.new_cache(1, len(prompt) + args.max_tokens)
+
+    token, cache = prefill(model, jnp.array([prompt]), jnp.array([len(prompt)]), cache, key, args.temperature)
+    text, times = tokenizer.stream(), []
+    while (new := token.item()) not in stop_tokens:
+        print(text.push(new), end="", flush=True)
+        times.append(time.perf_counter())
+        if len(times) == args.max_tokens:
+            break
+        token, cache = decode(model, token, cache, key, args.temperature)
+    print(text.flush())
+    if len(times) > 2:  # The median leaves out the step that compiled.
+        print(f"decode: {1 / np.median(np.diff(times)):.1f} tokens/s", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except dsv2.Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

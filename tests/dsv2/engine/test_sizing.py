@@ -1,0 +1,47 @@
+import jax
+import pytest
+
+import dsv2
+from dsv2.engine import sizing
+from dsv2.engine.sizing import CachePlan, Demand
+from dsv2.model import page_bytes
+from dsv2.presets import PRESETS
+
+PAGE = page_bytes(PRESETS["v2-lite"], "bfloat16")
+PLAN = CachePlan(PAGE, workspace=2 << 30, most=256 * 2560, fixed=None)
+
+
+def size(monkeypatch, free, wanted, prompt=10, current=0, plan=PLAN):
+    monkeypatch.setattr(sizing, "free_bytes", lambda devices: free)
+    return plan.size(current, wanted, prompt, jax.devices()[:1])
+
+
+def test_a_short_prompt_gets_a_small_cache_whatever_the_context_and_the_memory(monkeypatch):
+    assert size(monkeypatch, 10**11, wanted=2) * PAGE < 300e6
+
+
+@pytest.mark.parametrize("free", [3 << 30, 5 << 30, 44_444_444_444])
+def test_a_cache_takes_most_of_what_is_free_and_leaves_the_workspace(monkeypatch, free):
+    room = free - PLAN.workspace - sizing.SPARE_BYTES
+    assert 0.85 * room < size(monkeypatch, free, wanted=10**6) * PAGE <= room
+
+
+def test_a_cache_that_cannot_grow_stays_as_it_is(monkeypatch):
+    assert size(monkeypatch, 0, wanted=10**6, current=300) == 300
+
+
+def test_a_prompt_that_cannot_fit_is_refused_with_the_bytes_needed_and_the_bytes_there(monkeypatch):
+    needed = 2048 * PAGE + PLAN.workspace + sizing.SPARE_BYTES
+    with pytest.raises(dsv2.Error, match=f"131,072 tokens.*{needed:,} bytes.*4,000,000,000 bytes"):
+        size(monkeypatch, 4 * 10**9, wanted=2050, prompt=131072)
+
+
+def test_a_fixed_size_is_kept_or_refused(monkeypatch):
+    assert size(monkeypatch, 10**10, wanted=10**6, plan=PLAN.fixed_at(77)) == 77
+    with pytest.raises(dsv2.Error, match="are free"):
+        size(monkeypatch, 10**10, wanted=1, plan=PLAN.fixed_at(10**5))
+
+
+def test_the_need_is_that_of_one_batch_and_not_of_all_the_requests():
+    few, many = (Demand(n, 100, 640, 10 * n, True) for n in (1000, 10_000))
+    assert few.working_set(16) == many.working_set(16) == 160

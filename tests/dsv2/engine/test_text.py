@@ -1,0 +1,132 @@
+"""Streams, stop strings, and calls that end early."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dsv2.engine.answer import Answer, StopStrings
+from dsv2.engine.sampling import Sampling
+from dsv2.text import Tokenizer
+
+PROMPT = "A prompt that is long enough to fill a page of the cache, and then a little more. " * 2
+SETTINGS = {"temperature": 1, "seed": 1, "max_tokens": 40, "stop_tokens": ()}
+
+
+@pytest.fixture(scope="module")
+def whole(llm):
+    return llm.generate([PROMPT], **SETTINGS)[0]
+
+
+def no_page_is_held(llm):
+    return llm._engine.pool.free == llm._engine.pool.count
+
+
+def test_a_stream_adds_up_to_the_text_and_the_text_to_the_tokens(llm, whole):
+    pieces = list(llm.stream(PROMPT, **SETTINGS))
+    assert len(pieces) > 5 and all(pieces)
+    assert "".join(pieces) == whole.text == Tokenizer.from_assets(llm.model.assets).decode(whole.token_ids)
+
+
+def test_a_character_split_over_tokens_comes_out_whole(llm):
+    tokenizer = Tokenizer.from_assets(llm.model.assets)
+    tokens = tokenizer.encode("é😀")[1:]
+    answer = Answer([0], 1 + len(tokens), Sampling(), 0, tokenizer)
+    for token in tokens:
+        answer.tokens.append(token)
+        answer.record(0.0, 0.0)
+    assert len(tokens) > 2 and [piece for piece in answer.pieces if piece] == ["é", "😀"]
+
+
+def test_a_stop_token_ends_the_ids_and_is_not_in_the_text(llm, whole):
+    at = next(i for i in range(5, 40) if whole.token_ids[i] not in whole.token_ids[:i])
+    [done] = llm.generate([PROMPT], **SETTINGS | {"stop_tokens": [whole.token_ids[at]]})
+    assert (done.token_ids, done.finish_reason) == (whole.token_ids[: at + 1], "stop")
+    assert done.text == Tokenizer.from_assets(llm.model.assets).decode(whole.token_ids[:at])
+
+
+def test_a_stop_string_is_never_shown(llm, whole):
+    stop = whole.text[12:18]
+    [done] = llm.generate([PROMPT], stop=stop, **SETTINGS)
+    assert (done.text, done.finish_reason) == (whole.text.partition(stop)[0], "stop")
+    assert "".join(llm.stream(PROMPT, stop=["never", stop], **SETTINGS)) == done.text
+
+
+@settings(max_examples=300, derandomize=True)
+@given(st.lists(st.text("ab", max_size=4), min_size=1), st.lists(st.text("ab", min_size=1, max_size=4), max_size=3))
+def test_where_text_stops_does_not_depend_on_how_it_was_cut(pieces, stops):
+    text = "".join(pieces)
+    ends = (
+        text[: end - len(s)]
+        for end in range(len(text) + 1)
+        for s in sorted(stops, key=len)[::-1]
+        if text[:end].endswith(s)
+    )
+    watcher, shown = StopStrings(tuple(stops)), ""
+    for number, piece in enumerate(pieces, 1):
+        if not watcher.stopped:
+            shown += watcher.push(piece, last=number == len(pieces))
+    assert shown == next(ends, text)
+
+
+def test_an_abandoned_stream_leaks_nothing(llm, whole):
+    stream = llm.stream(PROMPT, **SETTINGS)
+    next(stream)
+    assert not no_page_is_held(llm)
+    del stream
+    assert no_page_is_held(llm)
+    assert llm.generate([PROMPT], **SETTINGS) == [whole]
+
+
+def test_a_stream_left_waiting_gives_way_and_can_go_on(llm, whole):
+    stream, text = llm.stream(PROMPT, **SETTINGS), ""
+    for number, piece in enumerate(stream):
+        text += piece
+        if number % 8 == 0:
+            llm.generate([[number + 5] * 500], max_tokens=2)  # Takes the whole cache.
+            assert no_page_is_held(llm)
+    assert text == whole.text
+
+
+def test_threads_may_share_an_llm(llm, whole):
+    def text(number):
+        return "".join(llm.stream(PROMPT, **SETTINGS)) if number % 2 else llm.generate([PROMPT], **SETTINGS)[0].text
+
+    with ThreadPoolExecutor(4) as threads:
+        assert set(threads.map(text, range(4))) == {whole.text}
+
+
+def test_ctrl_c_at_any_line_of_the_engine_leaves_it_working(llm):
+    def interrupted(prompt, after):
+        def trace(frame, event, _):
+            nonlocal after
+            if "/dsv2/engine/" not in frame.f_code.co_filename:
+                return None
+            if event == "line" and (after := after - 1) == 0:
+                raise KeyboardInterrupt
+            return trace
+
+        sys.settrace(trace)
+        try:
+            llm.generate([prompt], **short)
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(None)
+        return False
+
+    short, prompts = SETTINGS | {"max_tokens": 3}, [[5 + i] * 66 for i in range(12)]  # More than the cache remembers.
+    want, rounds = llm.generate(prompts, **short), 0
+    while interrupted(prompts[rounds % 12], after=1 + 7 * rounds):
+        assert llm.generate([prompts[rounds % 12]], **short) == [want[rounds % 12]]
+        assert no_page_is_held(llm)
+        rounds += 1
+    assert rounds > 50
+
+
+def test_a_notebook_shows_the_text_as_text(whole):
+    html = replace(whole, text="<script>alert(1)</script> & more")._repr_html_()
+    assert "<script>" not in html and "&lt;script&gt;alert(1)&lt;/script&gt; &amp; more" in html
