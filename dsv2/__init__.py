@@ -9,10 +9,22 @@ if TYPE_CHECKING:
     from dsv2.engine.completion import Completion
     from dsv2.engine.llm import LLM
     from dsv2.errors import Error
+    from dsv2.kernel_choice import set_kernels, use_kernels
     from dsv2.model import Model
     from dsv2.report import kernel_report
 
-__all__ = ["LLM", "Completion", "Config", "Error", "Model", "kernel_report", "load", "save"]
+__all__ = [
+    "LLM",
+    "Completion",
+    "Config",
+    "Error",
+    "Model",
+    "kernel_report",
+    "load",
+    "save",
+    "set_kernels",
+    "use_kernels",
+]
 
 # Names resolve on first use, so that `dsv2 --help` answers without importing JAX.
 _HOMES = {
@@ -24,6 +36,8 @@ _HOMES = {
     "kernel_report": "dsv2.report",
     "load": "dsv2.checkpoint",
     "save": "dsv2.checkpoint",
+    "set_kernels": "dsv2.kernel_choice",
+    "use_kernels": "dsv2.kernel_choice",
 }
 
 

@@ -25,7 +25,17 @@ def pytest_addoption(parser):
         parser.addoption(f"--{flag}", action="store_true", help=f"also run the tests marked {flag}")
 
 
+def _on_accelerator(config):
+    return bool({config.getoption("--lane"), config.getoption("-m")} & {"gpu", "tpu"})
+
+
 def pytest_configure(config):
+    if not config.getoption("--hub") and "hub" not in config.getoption("-m") and not _on_accelerator(config):
+        # Tiny models spend their time being compiled, and this halves it. A real model would crawl.
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    if jax.config.jax_compilation_cache_dir is None and hasattr(config, "cache") and not _on_accelerator(config):
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(config.cache.mkdir("jax"))
+        jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
     if (lane := config.getoption("--lane")) and not hasattr(config, "workerinput"):
         config.pluginmanager.register(Lane(lane))
 

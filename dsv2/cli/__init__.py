@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from dsv2.cli import chat, convert, generate, perplexity
+from dsv2.cli import chat, convert, doctor, generate, perplexity
 from dsv2.cli.terminal import notice
 from dsv2.errors import Error
 
@@ -20,6 +20,7 @@ app.command()(generate.generate)
 app.command()(chat.chat)
 app.command()(perplexity.perplexity)
 app.command()(convert.convert)
+app.command()(doctor.doctor)
 
 
 def main(arguments: list[str] | None = None) -> None:

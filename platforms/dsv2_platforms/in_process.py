@@ -5,6 +5,7 @@ Such a probe runs behind a marker file. If it ends the process, the next start f
 
 import faulthandler
 import os
+import subprocess
 import sys
 import threading
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import Any
 from filelock import FileLock
 
 from dsv2_platforms import store
+from dsv2_platforms.children import FAULTS
 from dsv2_platforms.probe import Probe, run_probe
 from dsv2_platforms.verdict import Status, Verdict
 
@@ -68,3 +70,10 @@ def probe_in_process(probe: Probe, device: Any, key: str) -> Verdict:
             if was_enabled and sys.__stderr__:
                 faulthandler.enable(sys.__stderr__)
             marker.unlink(missing_ok=True)
+
+
+def rehearse(command: list[str], attempts: int = 20) -> None:
+    """Runs a command until no fault ends it. Each fault leaves a marker, so its caller can then do the same safely."""
+    for _ in range(attempts):
+        if -subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode not in FAULTS:
+            return

@@ -7,7 +7,6 @@ under a private name; only the gate asks for the public one, after the probe has
 import ctypes
 import threading
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -20,12 +19,18 @@ _lock = threading.Lock()
 _registered: set[tuple[str, str]] = set()
 
 
-def _stages(library: ctypes.CDLL, symbol: str) -> dict[str, Any]:
-    """A handler, and the twin named `<symbol>Record`, if there is one, that adds its kernels to a CUDA graph."""
-    stages = {"execute": jax.ffi.pycapsule(getattr(library, symbol))}
-    if recorder := getattr(library, f"{symbol}Record", None):
-        stages["record"] = jax.ffi.pycapsule(recorder)
-    return stages
+def _register(library: ctypes.CDLL, symbol: str, name: str, platform: str) -> None:
+    """Registers a handler, with its twin `<symbol>Record` if it has one, which adds its kernels to a CUDA graph.
+
+    JAX passes no such twin on to a GPU plugin, so the library does, once `Introduce` has been shown to that plugin.
+    """
+    execute, record = getattr(library, symbol), getattr(library, f"{symbol}Record", None)
+    if record and hasattr(library, "RegisterStages"):
+        jax.ffi.register_ffi_target(f"{name}.introduce", jax.ffi.pycapsule(library.Introduce), platform=platform)
+        library.RegisterStages.restype = ctypes.c_bool
+        if library.RegisterStages(name.encode(), platform.encode(), execute, record):
+            return
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(execute), platform=platform)
 
 
 def register(library: Path, symbols: tuple[str, ...], target: Target) -> Target:
@@ -33,15 +38,16 @@ def register(library: Path, symbols: tuple[str, ...], target: Target) -> Target:
     platform = platform_named(target.device.platform).ffi_name or target.device.platform
     try:
         loaded = ctypes.CDLL(str(library))
-        handlers = {target.ffi(symbol): _stages(loaded, symbol) for symbol in symbols}
+        for symbol in symbols:
+            getattr(loaded, symbol)
     except (OSError, AttributeError) as error:
         if "cannot open shared object" in str(error):
             raise NotBuilt(f"{error}: install the package that has this library") from error
         raise BuildFailed(f"the built library does not load: {error}") from error
     with _lock:
-        for name, handler in handlers.items():
-            if (name, platform) not in _registered:
-                jax.ffi.register_ffi_target(name, handler, platform=platform)
+        for symbol in symbols:
+            if (name := target.ffi(symbol), platform) not in _registered:
+                _register(loaded, symbol, name, platform)
                 _registered.add((name, platform))
     return target
 

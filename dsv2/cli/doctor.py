@@ -1,0 +1,124 @@
+"""`dsv2 doctor`: which kernel serves each operation on this machine, and why the others do not."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from dsv2.cli import options
+from dsv2.cli.startup import start
+from dsv2.cli.terminal import notice, show
+from dsv2.errors import Error
+
+if TYPE_CHECKING:
+    from dsv2.report import Call, KernelReport
+    from dsv2_platforms import Device
+
+
+class Kind(StrEnum):
+    CPU = "cpu"
+    GPU = "gpu"
+    TPU = "tpu"
+
+
+def doctor(
+    model: Annotated[
+        str | None, Option("--model", "-m", help="Check this model's calls, without loading its weights.")
+    ] = None,
+    dtype: options.Dtype = None,
+    mesh: options.Mesh = None,
+    kernels: options.Kernels = None,
+    refresh: Annotated[bool, Option("--refresh", help="Forget the remembered verdicts and probe again.")] = False,
+    require: Annotated[
+        Kind | None,
+        Option("--require", help="Fail unless such a device is here and the kernels made for it are ready."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show every operation's candidates, with their status and the reason for it."""
+    if model is None and (dtype or mesh):
+        raise Error("--dtype and --mesh describe a model, so they need --model.")
+    start(kernels)
+    import jax
+
+    from dsv2.report import summary
+    from dsv2_platforms import describe, gate, in_process, toolchain
+
+    if refresh:
+        gate.forget_verdicts()
+    notice("Checking the kernels. One that has no remembered verdict is built and run now.")
+    question = (model, dtype, mesh, require and require.value)
+    if importlib.util.find_spec("libtpu"):  # A TPU's probes run in the process that holds it: let that be another.
+        setup = f"from dsv2.cli.doctor import examine, start; start({kernels!r})"
+        in_process.rehearse([sys.executable, "-c", f"{setup}; examine{question!r}"])
+    report = examine(*question)
+
+    devices, tools = [describe(device) for device in jax.local_devices()], toolchain.survey()
+    if as_json:
+        document = {
+            "jax": jax.__version__,
+            "devices": [{**asdict(device), "sm": device.sm and str(device.sm)} for device in devices],
+            "tools": {name: tool and asdict(tool) for name, tool in tools.items()},
+            "operations": report.to_dict(),
+        }
+        show(json.dumps(document, indent=2))
+    else:
+        found = ", ".join(f"{name} {tool.version if tool else 'not found'}" for name, tool in tools.items())
+        show(f"JAX {jax.__version__}, {found}")
+        for device in dict.fromkeys(devices):
+            show(f"{devices.count(device)} x {summary(device)}")
+        show(f"\n{report}")
+    if require and (faults := list(dict.fromkeys(_faults(report)))):
+        raise Error(f"--require {require}: {'; '.join(faults)}.")
+
+
+def examine(model: str | None, dtype: str | None, mesh: str | None, kind: str | None) -> KernelReport:
+    import jax
+
+    from dsv2.checkpoint import open_checkpoint
+    from dsv2.model import abstract_model
+    from dsv2.report import model_calls, report_on
+    from dsv2_platforms import describe
+
+    try:
+        device = describe(jax.local_devices(backend=kind)[0])
+    except RuntimeError as error:
+        if kind is None:
+            raise Error(f"JAX cannot open a device: {error}") from error
+        extra = {"gpu": " A GPU needs its driver and dsv2[cuda13] or dsv2[cuda12].", "tpu": " A TPU needs dsv2[tpu]."}
+        raise Error(f"--require {kind}: JAX finds no {kind.upper()} here.{extra.get(kind, '')}") from error
+    if model is None:
+        return report_on(_covering_calls(device), device)
+    checkpoint = open_checkpoint(model)
+    shapes = abstract_model(checkpoint.config, dtype or checkpoint.contents.dtype, mesh)
+    return report_on(model_calls(shapes), device)
+
+
+def _covering_calls(device: Device) -> Iterator[Call]:
+    """Each operation's first signature, and as few more as it takes to try every candidate that fits the device."""
+    import dsv2_kernels
+    from dsv2_platforms import declared_operations
+
+    for operation in declared_operations(dsv2_kernels.__name__):
+        yield operation, operation.signatures[0]
+        for candidate in operation.candidates:
+            accepted: list[Any] = [each for each in operation.signatures if not candidate.refusal(each, device)]
+            yield from ((operation, signature) for signature in accepted[:1])
+
+
+def _faults(report: KernelReport) -> Iterator[str]:
+    from dsv2_platforms import Status
+
+    for selection in report.selections:
+        for name, verdict in selection.verdicts.items():
+            if verdict.status not in (Status.READY, Status.UNSUPPORTED):
+                yield f"{selection.operation.name}/{name} is {verdict.status or 'without a verdict'}"
+        if selection.selected is None:
+            yield f"nothing serves {selection.operation.name}"
