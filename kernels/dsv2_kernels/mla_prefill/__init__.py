@@ -5,7 +5,18 @@ import jax.numpy as jnp
 from dsv2_kernels.mla_prefill import cudnn, xla
 from dsv2_kernels.mla_prefill.mask import mask_shape, pack_mask
 from dsv2_kernels.mla_prefill.merge import merge_attention, quantise_output
-from dsv2_kernels.mla_prefill.reference import Attended, Keys, Mask, Queries, Signature, Values, examples, reference
+from dsv2_kernels.mla_prefill.mosaic_gpu import MOSAIC_GPU
+from dsv2_kernels.mla_prefill.reference import (
+    Attended,
+    Keys,
+    Mask,
+    Queries,
+    Signature,
+    Values,
+    compare,
+    examples,
+    reference,
+)
 from dsv2_kernels.mla_prefill.spans import Spans
 from dsv2_kernels.mla_prefill.tpu import PALLAS_TPU
 from dsv2_platforms import Candidate, Error, Operation, Requires, Sm
@@ -25,6 +36,7 @@ OPERATION = Operation[Signature](
     "mla_prefill",
     reference=reference,
     examples=examples,
+    compare=compare,
     signatures=(
         Signature("bfloat16", 192, 128, 0.1147213868),  # V2 and V2-Lite
         Signature("bfloat16", 192, 128, 0.1147213868, lone=True),
@@ -35,6 +47,7 @@ OPERATION = Operation[Signature](
         Signature("bfloat16", 192, 64, 192**-0.5),  # The default model
     ),
     candidates=(
+        MOSAIC_GPU,
         Candidate("cudnn", cudnn.run, Requires(platforms=("cuda",), min_sm=Sm(9, 0), tools=("cudnn",)), cudnn.accepts),
         PALLAS_TPU,
         Candidate("xla", xla.run),

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Float32, Int32
 from dsv2_kernels.mla_prefill.mask import mask_shape
 from dsv2_kernels.mla_prefill.merge import quantise_output
 from dsv2_kernels.mla_prefill.spans import Spans, locate_rows
+from dsv2_platforms import compare_by_dtype, mismatch
 
 type Queries = Float[Array, "tokens heads key_width"]
 type Keys = Float[Array, "keys heads key_width"]
@@ -51,6 +52,15 @@ def reference(signature: Signature, q: Queries, k: Keys, v: Values, spans: Spans
     total = weights.sum(-1, keepdims=True)
     out = jnp.einsum("ths,shd->thd", sees * weights / total, v, precision=lax.Precision.HIGHEST).astype(signature.dtype)
     return signature.finish(out, jnp.where(sees.any(-1), (peak + jnp.log(total))[..., 0], -jnp.inf))
+
+
+def compare(signature: Signature, arrays: tuple[Any, ...], got: Attended, want: Attended) -> str | None:
+    """The log-sum-exp is never rounded to the inputs' dtype, and merging exponentiates its error: hold it tighter."""
+    if reason := compare_by_dtype(signature, arrays, got, want):
+        return reason
+    if not signature.lone and (reason := mismatch(got[1], want[1], 2e-4)):
+        return f"the log-sum-exp {reason}"
+    return None
 
 
 def examples(signature: Signature) -> list[tuple[Any, ...]]:
