@@ -45,15 +45,15 @@ def _launch(plan: Plan, q: Queries, k: Keys, v: Values, spans: Spans, mask: Mask
         arrays, buffers, group = Arrays(*refs), Buffers(**scratch), lax.axis_index("group")
         counter = None if plan.interpret else pl.get_global(plgpu.SemaphoreType.REGULAR(()))  # Zero at every launch.
 
-        @pl.when(group == 2)
-        def _() -> None:
+        def loading() -> None:
             plgpu.set_max_registers(24, action="decrease")
             load(plan, arrays, buffers, counter)
 
-        @pl.when(group < 2)
-        def _() -> None:
+        def computing() -> None:
             plgpu.set_max_registers(240, action="increase")
             compute(plan, arrays, buffers, group)
+
+        lax.cond(group == 2, loading, computing)
 
     kernel = plgpu.kernel(
         mla_prefill,

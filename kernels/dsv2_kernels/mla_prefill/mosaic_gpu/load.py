@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import llvm, memref
+from jaxlib.mlir.dialects import llvm
 
 from dsv2_kernels.mla_prefill.mosaic_gpu import CHUNK, TILE
 from dsv2_kernels.mla_prefill.mosaic_gpu.plan import Arrays, Buffers, Note, Plan, Ref
@@ -144,11 +144,12 @@ def _draw_ticket(counter: Ref, slot: Ref) -> None:
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
     def draw(_: Any, counter: ir.Value, slot: ir.Value) -> None:
+        # Predicated, because after a branch on the thread ptxas gives up its uniform registers, and spills.
+        code = "{ .reg .b32 old; @$2 atom.relaxed.gpu.add.s32 old, [$0], 1; @$2 st.shared.b32 [$1], old; }"
+        leader = mgpu.single_thread_predicate(mgpu.ThreadSubset.WARPGROUP)
+        operands = [mgpu.utils.memref_ptr(counter), mgpu.utils.memref_ptr(slot), leader]
         mgpu.warpgroup_barrier()
-        with mgpu.single_thread(mgpu.ThreadSubset.WARPGROUP):
-            address, one = mgpu.utils.memref_ptr(counter), mgpu.c(1, ir.IntegerType.get_signless(32))
-            old = llvm.atomicrmw(llvm.AtomicBinOp.add, address, one, llvm.AtomicOrdering.monotonic, syncscope="device")
-            memref.store(old, slot, [mgpu.c(0, ir.IndexType.get())])
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, code, "l,r,b", has_side_effects=True)
         mgpu.warpgroup_barrier()
 
     draw(counter, slot)
