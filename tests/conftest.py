@@ -4,6 +4,10 @@ import os
 from pathlib import Path
 
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # Off a TPU, libtpu would look for a cloud metadata server.
+if os.environ.get("JAX_PLATFORMS") == "cpu":  # All that libtpu needs to compile for a TPU, in each worker at once.
+    os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
+    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+    os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Tests start other processes on the same card.
 
 import jax

@@ -11,6 +11,7 @@ import pytest
 
 import dsv2_kernels
 from dsv2_platforms import declared_operations, describe
+from tests.recorded import DEVICES
 
 OPERATIONS = declared_operations(dsv2_kernels.__name__)
 
@@ -27,7 +28,9 @@ def made_for(device):
 
 
 def label(operation, candidate, how, device):
-    return ("kernel", f"{operation.name}/{candidate.name} {how} on {device.name}")
+    recorded = {each.name: name for name, each in DEVICES.items()}
+    target = "CPU" if device.platform == "cpu" else f"SM {device.sm}" if device.sm else recorded.get(device.name)
+    return ("kernel", f"{operation.name}/{candidate.name} {how} on {target or device.name}")
 
 
 class Lane:
@@ -50,8 +53,8 @@ class Lane:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter):
-        terminalreporter.section(f"{self.kind} lane, JAX {jax.__version__}")
+        terminalreporter.section(f"{self.kind} lane on {describe().name}, JAX {jax.__version__}")
         for kernel, count in sorted(self.passed.items()):
-            terminalreporter.line(f"{kernel}: {count} signatures")
+            terminalreporter.line(f"{kernel} (tests: {count})")
         for kernel in self.missing:
             terminalreporter.line(f"FAILED: no test showed that {kernel}", red=True)
