@@ -5,15 +5,16 @@ from jax import lax
 from jaxtyping import Array, Float32, Int32, UInt32
 
 from dsv2_kernels.sample import xla
+from dsv2_kernels.sample.cuda import CUDA
 from dsv2_kernels.sample.reference import Signature, examples, reference
-from dsv2_platforms import Candidate, Operation
+from dsv2_platforms import Candidate, Error, Operation
 
 OPERATION = Operation[Signature](
     "sample",
     reference=reference,
     examples=examples,
     signatures=(Signature(102400), Signature(49152), Signature(163840)),
-    candidates=(Candidate("xla", xla.run),),
+    candidates=(CUDA, Candidate("xla", xla.run)),
 )
 
 
@@ -31,12 +32,21 @@ def sample(
     the `top_k` largest (0: no cut), then to the fewest whose share of what is left reaches `top_p` (1: no cut). Tokens
     that tie with the last one kept are kept too. The random draw depends on the row's seed and position alone.
     """
+    if logits.ndim != 2 or not logits.size:
+        raise Error(f"logits must be a non-empty [batch, vocab], not {list(logits.shape)}")
+    batch, vocab = logits.shape
+
+    def per_row(name: str, values: Array, dtype: type, *more: int) -> Array:
+        if (values := jnp.asarray(values, dtype)).shape != (batch, *more):
+            raise Error(f"{name} must have shape {[batch, *more]} for {batch} rows of logits, not {list(values.shape)}")
+        return values
+
     return OPERATION(
-        Signature(logits.shape[-1]),
+        Signature(vocab),
         lax.stop_gradient(jnp.asarray(logits, jnp.float32)),
-        jnp.asarray(temperature, jnp.float32),
-        jnp.asarray(top_k, jnp.int32),
-        jnp.asarray(top_p, jnp.float32),
-        jnp.asarray(seeds, jnp.uint32),
-        jnp.asarray(positions, jnp.int32),
+        per_row("temperature", temperature, jnp.float32),
+        per_row("top_k", top_k, jnp.int32),
+        per_row("top_p", top_p, jnp.float32),
+        per_row("seeds", seeds, jnp.uint32, 2),
+        per_row("positions", positions, jnp.int32),
     )
