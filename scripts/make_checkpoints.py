@@ -3,7 +3,7 @@
 Needs torch and transformers 5.17, and nothing from dsv2. Each folder's expected.npz holds, from float32 arithmetic:
 
     tokens [2, 70], logits [2, 70, vocab]    one pass over two full rows
-    prompt_lengths [2], greedy [2, 16]       the greedy continuation of tokens[b, :prompt_lengths[b]], with no stop token
+    prompt_lengths [2], greedy [2, 16]       greedy tokens after tokens[b, :prompt_lengths[b]], with no stop token
 
 Two folders also have gradients.npz: `loss`, the mean cross-entropy of logits[:, :-1] against tokens[:, 1:], and its
 gradient for each parameter. Names lack "model.", and routed experts are stacked as [experts, out, in].

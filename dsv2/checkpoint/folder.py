@@ -1,6 +1,6 @@
 """The layout of a saved model, and how one save replaces another without a moment in which neither is whole.
 
-    dsv2.json        the format's version, and the number of the save that is complete
+    dsv2.json        the format's version, the number of the save that is complete, and its weight files' sizes
     dsv2-save-1/     config.json, the text files, and weights/, which is an Orbax checkpoint
 
 A save writes a new numbered folder, then replaces dsv2.json in one rename, and only then deletes the earlier one.
@@ -26,6 +26,7 @@ from dsv2.files import Location, read_json
 
 FORMAT_VERSION = 1
 MANIFEST = "dsv2.json"
+WEIGHTS = "weights"
 _LOCK = ".dsv2.lock"
 _SAVE = re.compile(r"dsv2-save-\d+")
 
@@ -46,6 +47,15 @@ def read_manifest(folder: Path) -> tuple[Fields, Path]:
         return manifest, _save_folder(folder, manifest.integer("save"))
     except Error as error:
         raise Error(f"{path}: {error}") from None
+
+
+def check_whole(manifest: Fields, weights: Path) -> None:
+    """Finds a half-copied folder at once, and by name, where Orbax would fail somewhere in its reads."""
+    found = _sizes(weights)
+    for name, size in manifest.table("weight_files").values.items():
+        if found.get(name) != size:
+            fault = f"has {found[name]:,} bytes, not {size}" if name in found else "is missing"
+            raise Error(f"The save is incomplete: {weights / name} {fault}.")
 
 
 def check_destination(destination: Location, overwrite: bool) -> Path:
@@ -90,8 +100,8 @@ def write_save(
 
     def commit() -> int:
         new = _save_folder(folder, number)
-        contents = json.dumps({"format_version": FORMAT_VERSION, "save": number, **manifest}, indent=2) + "\n"
-        for name, text in {**files, MANIFEST: contents}.items():
+        contents = {"format_version": FORMAT_VERSION, "save": number, **manifest, "weight_files": _sizes(new / WEIGHTS)}
+        for name, text in {**files, MANIFEST: json.dumps(contents, indent=2) + "\n"}.items():
             with (new / name).open("wb") as file:
                 file.write(text.encode())
                 file.flush()
@@ -103,7 +113,7 @@ def write_save(
     with ExitStack() as held:
         number = _on_first_process(begin, folder)
         with _writing_to(folder):
-            write_weights(_save_folder(folder, number) / "weights")
+            write_weights(_save_folder(folder, number) / WEIGHTS)
         _on_first_process(commit, folder)
 
 
@@ -126,6 +136,11 @@ def _save_folder(folder: Path, number: int) -> Path:
     return folder / f"dsv2-save-{number}"
 
 
+def _sizes(folder: Path) -> dict[str, int]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+
+
 def _saves(folder: Path) -> list[Path]:
     return [path for path in folder.glob("dsv2-save-*") if _SAVE.fullmatch(path.name)]
 
@@ -144,5 +159,5 @@ def _writing_to(folder: Path) -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
-    """Without the source locations that TensorStore appends."""
-    return re.split(r"\n| \[source locations", str(error))[0][:400]
+    """Without the pages of detail that TensorStore appends."""
+    return re.split(r"\n| \[source locations| See full TensorStore", str(error))[0][:400]

@@ -16,21 +16,19 @@ _VALUES = np.arange(256, dtype=np.uint8).view(DTYPES[FP8]).astype(np.float32)
 
 def read_block_shape(config: Fields) -> tuple[int, int] | None:
     """The rows and columns that share a scale, or None if the checkpoint is not quantised."""
-    for key in ("quantization_config", "quantization"):
-        if quantisation := config.table(key).values:
-            try:
-                Fields(quantisation).choice("quant_method", ("fp8",))
-                Fields(quantisation).choice("fmt", ("e4m3",), "e4m3")
-                match Fields(quantisation).get("weight_block_size"):
-                    case [rows, columns]:
-                        rows, columns = (
-                            Fields({"weight_block_size": n}).integer("weight_block_size") for n in (rows, columns)
-                        )
-                        return rows, columns
-                raise Error("weight_block_size must be [rows, columns].")
-            except Error as error:
-                raise Error(f"this quantisation cannot be read ({key}): {error}") from None
-    return None
+    quantisation = config.table("quantization_config")
+    if not quantisation.values:
+        return None
+    try:
+        quantisation.choice("quant_method", ("fp8",))
+        quantisation.choice("fmt", ("e4m3",), "e4m3")
+        sides = quantisation.get("weight_block_size")
+        if not isinstance(sides, list) or len(sides) != 2:
+            raise Error(f"weight_block_size must be [rows, columns], not {sides!r}.")
+        rows, columns = (Fields({"weight_block_size": side}).integer("weight_block_size") for side in sides)
+    except Error as error:
+        raise Error(f"of quantisations only block-scaled fp8 is read, and in quantization_config {error}") from None
+    return rows, columns
 
 
 @dataclass(frozen=True)

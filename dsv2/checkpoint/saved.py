@@ -1,7 +1,7 @@
 """Saving a model with Orbax, and restoring it onto any mesh."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from dsv2.checkpoint.adapters import attach_adapters, describe_adapters
-from dsv2.checkpoint.folder import MANIFEST, first_line, read_manifest, write_save
+from dsv2.checkpoint.folder import MANIFEST, WEIGHTS, check_whole, first_line, read_manifest, write_save
 from dsv2.checkpoint.parameters import modules, parameters
 from dsv2.checkpoint.sources import Folder, some_of
 from dsv2.checkpoint.transfer import default_device
@@ -21,9 +21,10 @@ from dsv2.errors import Error
 from dsv2.files import Location
 from dsv2.model import Model, abstract_model
 from dsv2.text import Assets
+from dsv2_kernels import RouterRule
 
 _DTYPES = ("bfloat16", "float16", "float32")
-_HOST_GB = 8  # The most that Orbax may hold on the host at a time.
+_CHUNK_BYTES = 32 * 2**20  # Small enough that a restore onto another mesh reads little beyond its own slices.
 
 
 def save(model: Model, folder: Location, *, overwrite: bool = False) -> None:
@@ -38,7 +39,7 @@ def save(model: Model, folder: Location, *, overwrite: bool = False) -> None:
     config, adapters = model.config.to_dict(), describe_adapters(model)
     if Config.from_dict(config) != model.config:
         raise Error(f"This config cannot be saved: no {model.config.model_type} config.json describes it.")
-    rebuilt = abstract_model(model.config, model.dtype)
+    rebuilt = abstract_model(model.config, model.dtype, model.mesh)
     attach_adapters(rebuilt, adapters)
     _check_restorable(model, rebuilt)
     usual = {path: parameter.get_raw_value().dtype for path, parameter in parameters(rebuilt).items()}
@@ -63,7 +64,7 @@ class Saved:
     def open(cls, folder: Path) -> "Saved":
         manifest, current = read_manifest(folder)
         config, assets = Config.from_file(current / "config.json"), Assets.read(Folder(current).find)
-        return cls(config, assets, manifest.get("dtype", "bfloat16"), manifest, current.absolute() / "weights")
+        return cls(config, assets, manifest.get("dtype", "bfloat16"), manifest, current.absolute() / WEIGHTS)
 
     def adapt(self, model: Model) -> None:
         """Gives an abstract model the saved one's adapters and, unless it is being converted, its exact dtypes."""
@@ -79,10 +80,11 @@ class Saved:
     def read(self, weights: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
         import orbax.checkpoint as ocp
 
+        check_whole(self.manifest, self.weights)
         here = jax.sharding.SingleDeviceSharding(default_device())
         how = {path: ocp.ArrayRestoreArgs(sharding=w.sharding or here, dtype=w.dtype) for path, w in weights.items()}
         try:
-            with _checkpointer() as checkpointer:
+            with _checkpointer(weights.values()) as checkpointer:
                 stored = checkpointer.metadata(self.weights).item_metadata
                 _check_shapes(self.weights, {path: leaf.shape for path, leaf in stored.items()}, weights)
                 return checkpointer.restore(self.weights, args=ocp.args.PyTreeRestore(dict(weights), restore_args=how))
@@ -101,6 +103,9 @@ def _check_restorable(model: Model, rebuilt: Model) -> None:
                 f"Cannot save the {type(module).__name__} at {path}: dsv2 restores only its own modules and nnx.LoRA "
                 "around them. Fold it into the weights, or save nnx.state(model) with Orbax yourself."
             )
+        for name, usual in vars(stock[path]).items():
+            if isinstance(usual, int | float | RouterRule) and getattr(module, name) != usual:
+                raise Error(f"Cannot save the change to {path}.{name}: only weights and the config are kept.")
     values = {path: parameter.get_raw_value() for path, parameter in parameters(model).items()}
     for path, value in values.items():
         if not isinstance(value, jax.Array | np.ndarray) or isinstance(value, jax.core.Tracer):
@@ -121,17 +126,25 @@ def _check_shapes(holder: object, found: Mapping[str, tuple[int, ...]], wanted: 
             raise Error(f"{path} in {holder} has shape {list(shape)}; the config implies {list(wanted[path].shape)}.")
 
 
-def _write_weights(arrays: Mapping[str, jax.Array], folder: Path) -> None:
-    # Among several processes, Orbax takes an array that each of them holds whole only as numpy's.
-    unshared = {path for path, array in arrays.items() if getattr(array, "is_fully_addressable", True)}
-    unshared = unshared if jax.process_count() > 1 else set()
-    with _checkpointer() as checkpointer:
-        checkpointer.save(folder, {path: np.asarray(a) if path in unshared else a for path, a in arrays.items()})
+def _write_weights(arrays: dict[str, Any], folder: Path) -> None:
+    import orbax.checkpoint as ocp
+
+    if jax.process_count() > 1:  # Orbax then takes an array that each process holds whole only as numpy's.
+        arrays = {path: np.asarray(a) if getattr(a, "is_fully_addressable", True) else a for path, a in arrays.items()}
+    how = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
+    with _checkpointer(arrays.values()) as checkpointer:
+        checkpointer.save(folder, args=ocp.args.PyTreeSave(arrays, save_args=how))
 
 
-def _checkpointer() -> Any:
+def _checkpointer(weights: Iterable[Any]) -> Any:
     import orbax.checkpoint as ocp  # It takes a second to import, which loading safetensors should not pay.
 
-    limits = {"save_concurrent_gb": _HOST_GB, "restore_concurrent_gb": _HOST_GB}
-    # Weights hardly compress.
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False, **limits))
+    # Orbax's limits on what is in flight through the host must leave room for the largest weight.
+    gigabytes = max(weight.size * weight.dtype.itemsize for weight in weights) // 10**9 + 2
+    handler = ocp.PyTreeCheckpointHandler(
+        use_compression=False,
+        save_concurrent_gb=gigabytes,
+        save_device_host_concurrent_gb=gigabytes,
+        restore_concurrent_gb=gigabytes,
+    )
+    return ocp.Checkpointer(handler)

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 import ml_dtypes
 import numpy as np
 
-from dsv2.checkpoint.sources import Source
+from dsv2.checkpoint.sources import Folder, Source
 from dsv2.errors import Error
 from dsv2.files import LFS_POINTER, lfs_pointer_error, parse_json, read_json
 
@@ -68,8 +68,8 @@ class StoredTensor:
 
 def read_index(source: Source) -> dict[str, str] | None:
     """Each tensor's shard, or None where the checkpoint is one file."""
-    path = source.find(INDEX_FILE)
-    if path is None or source.has(SINGLE_FILE):
+    # As in transformers, one file wins over an index that an earlier save left beside it.
+    if (isinstance(source, Folder) and source.has(SINGLE_FILE)) or (path := source.find(INDEX_FILE)) is None:
         if not source.has(SINGLE_FILE):
             raise Error(f"{source.name} has neither {SINGLE_FILE} nor {INDEX_FILE}. Pickles and GGUF are not read.")
         return None

@@ -53,20 +53,19 @@ class Repository:
     def find(self, file: str) -> Path | None:
         if (cached := self._cached(file)) is not None:
             return Path(cached) if isinstance(cached, str) else None
-        with _explained(self.name, file):
-            try:
-                return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
-            except hub.errors.EntryNotFoundError as error:
-                # Offline, a file that is not in the cache is taken not to exist.
-                if _status(error) == 404 or hub.constants.HF_HUB_OFFLINE:
-                    return None
-                raise
+        try:
+            return self._download(file)
+        except Error as error:
+            # Offline, a file that is not in the cache is taken not to exist.
+            if _status(error) == 404 or hub.constants.HF_HUB_OFFLINE:
+                return None
+            raise
 
     def has(self, file: str) -> bool:
         if (cached := self._cached(file)) is not None:
             return isinstance(cached, str)
         with _explained(self.name, file):
-            return hub.file_exists(self.name, file, revision=self.commit)
+            return not hub.constants.HF_HUB_OFFLINE and hub.file_exists(self.name, file, revision=self.commit)
 
     def fetch(self, files: Collection[str]) -> dict[str, Path]:
         pool = ThreadPoolExecutor(_QUESTIONS_AT_ONCE)

@@ -1,18 +1,20 @@
-"""Streams weights from files to devices.
+"""Streams weights from files to devices, in pieces of a few dozen megabytes.
 
-A few lanes run side by side. A lane takes one device's shard of one parameter, has a pool of threads read it in
-pieces into the lane's buffer, and sends it. Reads thus overlap transfers, a stack of experts reaches the device
-already stacked, nothing is compiled, and the host never holds more than the lanes' buffers.
+Each of several threads reads a piece into a buffer of its own and sends it, so reads overlap transfers. On the device
+a large weight, such as a stack of experts, is put together in place as its pieces arrive. Neither side ever holds
+more than a few pieces beside the weights, and small buffers also spare the seconds that it takes to pin large ones.
 """
 
 import math
 import threading
-from collections import defaultdict
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
@@ -20,60 +22,91 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from dsv2.checkpoint.inventory import Reader
 from dsv2.checkpoint.shards import Region
 
-LANES = 4
-READERS = 8
-PIECE_BYTES = 16 * 2**20
-BUFFER_BYTES = 2 * 2**30  # For all lanes together; a single larger shard still gets one lane.
+THREADS = 8
+PIECE_BYTES = 32 * 2**20
 _ALIGNMENT = 64
 
+_write_rows = jax.jit(partial(jax.lax.dynamic_update_slice_in_dim, axis=0), donate_argnums=0)
 
-@dataclass(frozen=True)
+
+@dataclass
 class _Shard:
-    path: str
+    """The part of a weight that `devices` hold. Threads `fetch` its pieces, which are then `add`ed in order."""
+
+    read: Reader
     region: Region
     dtype: np.dtype
-    devices: list[jax.Device]
+    devices: list[jax.Device | None]
+    """None is the default device, on which a weight stays uncommitted as a new model's do."""
+    home: jax.Device
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(axis.stop - axis.start for axis in self.region)
+    def __post_init__(self) -> None:
+        self.shape = tuple(axis.stop - axis.start for axis in self.region)
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
+        self.rows = math.ceil(self.shape[0] / max(round(self.nbytes / PIECE_BYTES), 1))
+        # The last piece overlaps its neighbour a little, so that one compiled program places them all.
+        self.starts = [*range(0, self.shape[0] - self.rows, self.rows), self.shape[0] - self.rows]
+        self.arrays: list[jax.Array] = []
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    def fetch(self, start: int, lane: threading.local) -> list[jax.Array]:
+        size = self.nbytes // self.shape[0] * self.rows
+        if len(getattr(lane, "buffer", ())) < size:
+            lane.buffer = _allocate(size + PIECE_BYTES)
+        piece = lane.buffer[:size].view(self.dtype).reshape(self.rows, *self.shape[1:])
+        self._read_rows(start, piece)
+        return self._send(piece)
+
+    def add(self, start: int, pieces: list[jax.Array]) -> None:
+        if len(self.starts) == 1:
+            self.arrays = pieces
+            return
+        wholes = self.arrays or [jnp.zeros(self.shape, self.dtype, device=device) for device in self.devices]
+        self.arrays = [_write_rows(whole, piece, start) for whole, piece in zip(wholes, pieces, strict=True)]
+
+    def _read_rows(self, start: int, out: np.ndarray) -> None:
+        first = self.region[0].start + start
+        self.read((slice(first, first + len(out)), *self.region[1:]), out)
+
+    def _send(self, host: np.ndarray) -> list[jax.Array]:
+        with jax.default_device(self.home):  # The caller's choice does not reach other threads.
+            return jax.block_until_ready([jax.device_put(host, device) for device in self.devices])
+
+
+class _HostShard(_Shard):
+    """A CPU device adopts an aligned array without a copy, so here the pieces are read straight into the weight."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.starts = list(range(0, self.shape[0], self.rows))
+        self.host = _allocate(self.nbytes).view(self.dtype).reshape(self.shape)
+
+    def fetch(self, start: int, lane: threading.local) -> list[jax.Array]:
+        self._read_rows(start, self.host[start : start + self.rows])
+        return []
+
+    def add(self, start: int, pieces: list[jax.Array]) -> None:
+        if start == self.starts[-1]:
+            self.arrays = self._send(self.host)
+            del self.host
 
 
 def transfer(weights: Mapping[str, jax.ShapeDtypeStruct], readers: Mapping[str, Reader]) -> dict[str, jax.Array]:
     """Reads what this process's devices hold of each weight, once however many of them hold it."""
-    shards = [shard for path, weight in weights.items() for shard in _local_shards(path, weight)]
-    largest = max(shard.nbytes for shard in shards)
-    lane = threading.local()
-
-    def send(shard: _Shard) -> list[jax.Array]:
-        # A CPU device adopts an aligned array without a copy, so there the buffer becomes the weight.
-        if shard.devices[0].platform == "cpu":
-            buffer = _aligned(shard.nbytes)
-        else:
-            buffer = lane.buffer = lane.buffer if hasattr(lane, "buffer") else _aligned(largest)
-        host = buffer[: shard.nbytes].view(shard.dtype).reshape(shard.shape)
-        _read_in_pieces(pool, readers[shard.path], shard.region, host)
-        return jax.block_until_ready([_put(host, device, weights[shard.path]) for device in shard.devices])
-
-    placed = defaultdict(list)
-    lanes, pool = ThreadPoolExecutor(min(LANES, BUFFER_BYTES // largest) or 1), ThreadPoolExecutor(READERS)
-    try:
-        with _progress() as progress:
-            task = progress.add_task("", total=sum(shard.nbytes for shard in shards))
-            for shard, arrays in zip(shards, lanes.map(send, shards), strict=True):
-                placed[shard.path] += arrays
-                progress.advance(task, shard.nbytes)
-    finally:
-        lanes.shutdown(cancel_futures=True)
-        pool.shutdown()
+    home = default_device()
+    shards = {path: list(_local_shards(weight, readers[path], home)) for path, weight in weights.items()}
+    pieces = [(shard, start) for parts in shards.values() for shard in parts for start in shard.starts]
+    with _progress() as progress, ThreadPoolExecutor(THREADS) as threads:
+        task = progress.add_task("", total=sum(shard.nbytes / len(shard.starts) for shard, _ in pieces))
+        lane = threading.local()
+        fetches = (threads.submit(shard.fetch, start, lane) for shard, start in pieces)
+        for (shard, start), fetched in zip(pieces, _ahead(fetches, 2 * THREADS), strict=True):
+            shard.add(start, fetched)
+            progress.advance(task, shard.nbytes / len(shard.starts))
+    arrays = {path: [array for shard in parts for array in shard.arrays] for path, parts in shards.items()}
     return {
-        path: jax.make_array_from_single_device_arrays(w.shape, w.sharding, placed[path])
+        path: jax.make_array_from_single_device_arrays(w.shape, w.sharding, arrays[path])
         if w.sharding
-        else placed[path][0]
+        else arrays[path][0]
         for path, w in weights.items()
     }
 
@@ -84,33 +117,30 @@ def default_device() -> jax.Device:
     return device
 
 
-def _put(host: np.ndarray, device: jax.Device, weight: jax.ShapeDtypeStruct) -> jax.Array:
-    # An unsharded weight stays uncommitted, like a new model's, so that `jit` treats the two alike.
-    with jax.default_device(device):
-        return jax.device_put(host, device if weight.sharding else None)
-
-
-def _local_shards(path: str, weight: jax.ShapeDtypeStruct) -> list[_Shard]:
-    sharding = weight.sharding or jax.sharding.SingleDeviceSharding(default_device())
+def _local_shards(weight: jax.ShapeDtypeStruct, read: Reader, home: jax.Device) -> Iterator[_Shard]:
+    whole = {None: (slice(None),) * weight.ndim}
+    indices = weight.sharding.addressable_devices_indices_map(weight.shape) if weight.sharding else whole
     holders = defaultdict(list)
-    for device, index in sharding.addressable_devices_indices_map(weight.shape).items():
-        assert index is not None
+    for device, index in indices.items():
         region = tuple(slice(*axis.indices(size)[:2]) for axis, size in zip(index, weight.shape, strict=True))
         holders[region].append(device)
-    return [_Shard(path, region, weight.dtype, devices) for region, devices in holders.items()]
+    for region, devices in holders.items():
+        kind = _HostShard if (devices[0] or home).platform == "cpu" else _Shard
+        yield kind(read, region, weight.dtype, devices, home)
 
 
-def _read_in_pieces(pool: ThreadPoolExecutor, read: Reader, region: Region, out: np.ndarray) -> None:
-    rows, first = max(PIECE_BYTES // out[:1].nbytes, 1), region[0].start
+def _ahead[T](futures: Iterable[Future[T]], count: int) -> Iterator[T]:
+    """Their results in order, with at most `count` submitted and not yet used."""
+    waiting: deque[Future[T]] = deque()
+    for future in futures:
+        waiting.append(future)
+        if len(waiting) == count:
+            yield waiting.popleft().result()
+    while waiting:
+        yield waiting.popleft().result()
 
-    def read_piece(row: int) -> None:
-        piece = out[row : row + rows]
-        read((slice(first + row, first + row + len(piece)), *region[1:]), piece)
 
-    list(pool.map(read_piece, range(0, len(out), rows)))
-
-
-def _aligned(size: int) -> np.ndarray:
+def _allocate(size: int) -> np.ndarray:
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
 

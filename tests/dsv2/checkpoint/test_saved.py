@@ -1,0 +1,262 @@
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+
+import filelock
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import dsv2
+from dsv2.checkpoint import folder as layout
+from dsv2.checkpoint.parameters import parameters
+from dsv2.model import abstract_model
+from tests.checkpoints import CHECKPOINTS, WITH_TOKENIZER
+from tests.dsv2.checkpoint.weights import bits, shardings
+from tests.models import logits_of
+
+VERSION_1 = CHECKPOINTS.parent / "format-1"
+ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"}
+
+
+@pytest.fixture
+def model():
+    return dsv2.load(WITH_TOKENIZER)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    return shutil.copytree(VERSION_1, tmp_path / "saved")
+
+
+def wrap(owner, name, **options):
+    base, noise = getattr(owner, name), nnx.initializers.normal(0.1)
+    sizes = (base.in_features, 3, base.out_features)
+    setattr(owner, name, nnx.LoRA(*sizes, base_module=base, b_initializer=noise, rngs=nnx.Rngs(0), **options))
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [(None, "tensor=4,expert=2"), ("tensor=4,expert=2", "tensor=2,expert=4"), ("expert=8", None)]
+)
+def test_a_save_restores_bit_for_bit_on_another_mesh(tmp_path, before, after):
+    model = dsv2.load(CHECKPOINTS / "glm-5", mesh=before)
+    dsv2.save(model, tmp_path / "new" / "folder")
+    restored = dsv2.load(tmp_path / "new" / "folder", mesh=after)
+    assert (restored.config, bits(restored)) == (model.config, bits(model))
+    if after:
+        assert shardings(restored) == shardings(abstract_model(model.config, model.dtype, after))
+
+
+def test_format_version_1_still_opens(model):
+    """The folder is `dsv2 convert`'s output for the v2-lite checkpoint. It is never made again."""
+    restored = dsv2.load(VERSION_1)
+    assert (restored.config, restored.assets, bits(restored)) == (model.config, model.assets, bits(model))
+    assert bits(dsv2.load(VERSION_1, dtype="float32")) == bits(dsv2.load(WITH_TOKENIZER, dtype="float32"))
+
+
+def test_adapters_and_mixed_dtypes_come_back(tmp_path, model):
+    wrap(model.layers[0].self_attn, "kv_b_proj")
+    wrap(model.layers[1].mlp.shared_experts, "up_proj", dtype=jnp.bfloat16, lora_param_type=nnx.Param)
+    wrap(model, "lm_head", param_dtype=jnp.bfloat16)
+    model.norm.weight = nnx.Param(model.norm.weight[...].astype(jnp.float32) / 3)
+    dsv2.save(model, tmp_path)
+    restored, tokens = dsv2.load(tmp_path), np.arange(8)[None]
+    assert bits(restored) == bits(dsv2.load(tmp_path, mesh="tensor=2")) == bits(model)
+    assert [*map(type, parameters(restored).values())] == [*map(type, parameters(model).values())]
+    np.testing.assert_array_equal(logits_of(restored, tokens), logits_of(model, tokens))
+
+
+def foreign_module(model):
+    model.layers[0].self_attn.o_proj = nnx.Linear(80, 40, rngs=nnx.Rngs(0))
+
+
+def bare_adapter(model):
+    model.lm_head = nnx.LoRA(40, 2, 300, rngs=nnx.Rngs(0))
+
+
+def wider_norm(model):
+    model.norm.weight = nnx.Param(jnp.ones(41))
+
+
+def extra_parameter(model):
+    model.gain = nnx.Param(jnp.ones(1))
+
+
+def other_epsilon(model):
+    model.norm.eps = 0.5
+
+
+def shared_module(model):
+    model.layers[1].input_layernorm = model.layers[0].input_layernorm
+
+
+def plain_function(model):
+    model.layers[0].mlp = jnp.tanh
+
+
+def inexpressible_router(model):
+    model.config = replace(model.config, router=replace(model.config.router, renormalise=True, scale=2.0))
+
+
+@pytest.mark.parametrize(
+    ("surgery", "message"),
+    [
+        (foreign_module, r"Linear at layers\.0\.self_attn\.o_proj"),
+        (bare_adapter, r"lacks lm_head\.base_module"),
+        (wider_norm, r"norm\.weight.*\[41\]"),
+        (extra_parameter, "unexpected gain"),
+        (other_epsilon, r"norm\.eps"),
+        (shared_module, r"lacks layers\.1\.input_layernorm"),
+        (plain_function, r"layers\.0\.mlp"),
+        (inexpressible_router, "config cannot be saved"),
+    ],
+)
+def test_what_could_not_be_restored_is_not_saved(tmp_path, model, surgery, message):
+    surgery(model)
+    with pytest.raises(dsv2.Error, match=message):
+        dsv2.save(model, tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+
+
+def test_a_save_is_replaced_only_when_asked(saved, model):
+    other = dsv2.load(CHECKPOINTS / "v2")
+    (saved / "notes.txt").write_text("mine")
+    with pytest.raises(dsv2.Error, match="overwrite"):
+        dsv2.save(other, saved)
+    assert bits(dsv2.load(saved)) == bits(model)
+    dsv2.save(other, saved, overwrite=True)
+    assert (bits(dsv2.load(saved)), dsv2.load(saved).assets) == (bits(other), other.assets)
+    assert {path.name for path in saved.glob("[!.]*")} == {"dsv2.json", "dsv2-save-2", "notes.txt"}
+
+
+def test_other_files_are_never_replaced(tmp_path, model):
+    folder = shutil.copytree(WITH_TOKENIZER, tmp_path / "model")
+    for destination in (folder, folder / "config.json", "gs://bucket/model"):
+        with pytest.raises(dsv2.Error, match=str(destination)):
+            dsv2.save(model, destination, overwrite=True)
+    assert sorted(os.listdir(folder)) == sorted(os.listdir(WITH_TOKENIZER))
+
+
+def test_two_saves_cannot_share_a_folder_at_once(saved, model):
+    with filelock.FileLock(saved / ".dsv2.lock"), pytest.raises(dsv2.Error, match="Another process"):
+        dsv2.save(model, saved, overwrite=True)
+
+
+def test_an_interrupted_first_save_is_named_and_can_be_repeated(tmp_path, model):
+    def full_disk(weights):
+        weights.mkdir()
+        raise OSError("No space left on device")
+
+    with pytest.raises(dsv2.Error, match="No space left"):
+        layout.write_save(tmp_path, {}, {}, full_disk, overwrite=False)
+    with pytest.raises(dsv2.Error, match="interrupted"):
+        dsv2.load(tmp_path)
+    dsv2.save(model, tmp_path)
+    assert bits(dsv2.load(tmp_path)) == bits(model)
+
+
+KILLED = """
+import os, signal, sys, dsv2
+source, folder, event, name = sys.argv[1:]
+model = dsv2.load(source)
+sys.addaudithook(lambda seen, about: seen == event and name in str(about) and os.kill(os.getpid(), signal.SIGKILL))
+dsv2.save(model, folder, overwrite=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("event", "name", "survivor"),
+    [
+        pytest.param("open", "_METADATA", "v2-lite", marks=pytest.mark.slow),
+        ("os.rename", "dsv2.json", "v2-lite"),
+        pytest.param("os.rmdir", "ocdbt.process_0", "v2", marks=pytest.mark.slow),
+    ],
+    ids=["writing", "committing", "clearing up"],
+)
+def test_a_killed_save_leaves_one_whole_model(saved, model, event, name, survivor):
+    command = [sys.executable, "-c", KILLED, CHECKPOINTS / "v2", saved, event, name]
+    assert subprocess.run(command, env=ENVIRONMENT, timeout=300).returncode == -signal.SIGKILL
+    assert bits(dsv2.load(saved)) == bits(dsv2.load(CHECKPOINTS / survivor))
+    dsv2.save(model, saved, overwrite=True)
+    assert (bits(dsv2.load(saved)), len(list(saved.glob("dsv2-save-*")))) == (bits(model), 1)
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "message"),
+    [
+        ("dsv2.json", {"format_version": 2}, "format_version 2.*upgrade"),
+        ("dsv2.json", {"save": "../.."}, "save must be a whole number"),
+        ("dsv2.json", {"adapters": {"norm": {}}}, "adapter at norm"),
+        ("dsv2-save-1/config.json", {"vocab_size": 200}, r"weight.*\[300, 40\].*\[200, 40\]"),
+        ("dsv2-save-1/config.json", {"num_hidden_layers": 1}, r"unexpected layers\.1"),
+    ],
+)
+def test_an_edited_save_is_refused(saved, file, changes, message):
+    (saved / file).write_text(json.dumps(json.loads((saved / file).read_text()) | changes))
+    with pytest.raises(dsv2.Error, match=message):
+        dsv2.load(saved)
+
+
+def test_a_half_copied_save_is_refused(saved):
+    largest = max(saved.rglob("*"), key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:1000])
+    with pytest.raises(dsv2.Error, match=f"{largest.name} has 1,000 bytes"):
+        dsv2.load(saved)
+    largest.unlink()
+    with pytest.raises(dsv2.Error, match=f"{largest.name} is missing"):
+        dsv2.load(saved)
+
+
+def test_damage_that_only_orbax_can_see_is_a_refusal_too(saved):
+    metadata = saved / "dsv2-save-1" / "weights" / "_METADATA"
+    metadata.write_bytes(bytes(metadata.stat().st_size))
+    with pytest.raises(dsv2.Error, match="Cannot restore the weights"):
+        dsv2.load(saved)
+
+
+TWO_PROCESSES = """
+import sys, jax, numpy as np, pytest
+address, rank, source, folder = sys.argv[1:]
+jax.config.update("jax_num_cpu_devices", 2)
+jax.distributed.initialize(address, 2, int(rank), cluster_detection_method="deactivate", coordinator_bind_address=address)
+import dsv2
+from dsv2.checkpoint.shards import StoredTensor
+
+read, counts = StoredTensor.read, []
+StoredTensor.read = lambda tensor, region, out: (counts.append((tensor.name, out.size)), read(tensor, region, out))
+model = dsv2.load(source, mesh="tensor=2,expert=2")
+assert sum(size for name, size in counts if ".experts." in name) == 8 * 3 * 12 * 40 // 2
+whole = dsv2.load(source)
+dsv2.save(model, folder + "/sharded")
+dsv2.save(whole, folder + "/whole")
+with pytest.raises(dsv2.Error):
+    dsv2.save(model, folder + "/sharded")
+for saved in ("sharded", "whole"):
+    restored = dsv2.load(f"{folder}/{saved}", mesh="expert=4")
+    for got, want in zip(jax.tree.leaves(restored), jax.tree.leaves(whole), strict=True):
+        assert all(np.array_equal(shard.data, np.asarray(want)[shard.index]) for shard in got.addressable_shards)
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_read_their_own_slices_and_save_together(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    commands = [[sys.executable, "-c", TWO_PROCESSES, address, rank, CHECKPOINTS / "v3", tmp_path] for rank in "01"]
+    children = [subprocess.Popen(command, env=ENVIRONMENT) for command in commands]
+    try:
+        assert [child.wait(200) for child in children] == [0, 0]
+    finally:
+        for child in children:
+            child.kill()
+    assert (
+        bits(dsv2.load(tmp_path / "sharded"))
+        == bits(dsv2.load(tmp_path / "whole"))
+        == bits(dsv2.load(CHECKPOINTS / "v3"))
+    )

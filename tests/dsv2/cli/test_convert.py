@@ -1,0 +1,37 @@
+import json
+
+import pytest
+
+import dsv2
+from dsv2.cli import main
+from dsv2.text import Tokenizer
+from tests.checkpoints import CHECKPOINTS, WITH_TOKENIZER
+from tests.dsv2.checkpoint.weights import bits
+
+
+def convert(*arguments):
+    with pytest.raises(SystemExit) as ending:
+        main(["convert", *map(str, arguments)])
+    return ending.value.code
+
+
+def test_convert_expands_fp8_and_adds_a_tokenizer(tmp_path, capsys):
+    source = CHECKPOINTS / "v3-fp8"
+    assert convert("--model", source, tmp_path, "--dtype", "float32", "--tokenizer", WITH_TOKENIZER, "--json") == 0
+    assert json.loads(capsys.readouterr().out)["dtype"] == "float32"
+    model = dsv2.load(tmp_path)
+    assert bits(model) == bits(dsv2.load(source, dtype="float32"))
+    assert Tokenizer(model.assets).encode_chat([{"role": "user", "content": ""}]) == [0, 3, 4]
+
+
+def test_a_taken_folder_is_refused_before_the_model_is_opened(tmp_path, capsys):
+    assert convert(WITH_TOKENIZER, tmp_path) == 0
+    assert convert(tmp_path / "absent", tmp_path) == 2
+    assert "--overwrite" in capsys.readouterr().err
+    assert convert(tmp_path, tmp_path, "--dtype", "float32", "--overwrite") == 0
+    assert bits(dsv2.load(tmp_path)) == bits(dsv2.load(WITH_TOKENIZER, dtype="float32"))
+
+
+def test_two_models_are_refused(tmp_path, capsys):
+    assert convert("--model", WITH_TOKENIZER, WITH_TOKENIZER, tmp_path) == 2
+    assert "one model" in capsys.readouterr().err
