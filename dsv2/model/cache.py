@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
@@ -35,12 +36,19 @@ def page_bytes(config: Config, dtype: DTypeLike) -> int:
     return PAGE_SIZE * widths * jnp.dtype(dtype).itemsize
 
 
+def row_major(pages: Pages, mesh: Mesh | None) -> Pages:
+    """Left to itself, a TPU makes the page axis minor to spare 576 its padding, and transposes the cache every step."""
+    if (jax.default_backend() if mesh is None else mesh.devices.flat[0].platform) != "tpu":
+        return pages
+    return jax.tree.map(lambda array: with_layout_constraint(array, Layout((0, 1, 2))), pages)
+
+
 def empty_pages(config: Config, count: int, dtype: DTypeLike, mesh: Mesh | None) -> Pages:
     def pages(width: int) -> Array:
         return jnp.zeros((count, PAGE_SIZE, width), dtype, device=placement(mesh))
 
     latent = config.kv_lora_rank + config.qk_rope_head_dim
-    return tuple(LayerPages(pages(latent), pages(width) if width else None) for width in _index_widths(config))
+    return row_major(tuple(LayerPages(pages(latent), pages(w) if w else None) for w in _index_widths(config)), mesh)
 
 
 @jax.tree_util.register_dataclass

@@ -21,6 +21,7 @@ def plan_prefill(
     device = describe(None if mesh is None else mesh.local_devices[0])
     key_width, lone = config.qk_nope_head_dim + config.qk_rope_head_dim, batch == 1 and not context_chunk
     masked = Signature(model.dtype.name, key_width, config.v_head_dim, config.softmax_scale, masked=True, lone=lone)
+    across_hosts = mesh is not None and mesh.is_multi_process
     choice = choose_route(
         policy=model.route,
         device=device,
@@ -29,6 +30,6 @@ def plan_prefill(
         query_len=query_len,
         sequence_len=sequence_len,
         mask_shape=(batch, query_bucket, context_chunk),
-        masked_registered=OPERATION.select(masked, device).selected is not None,
+        masked_registered=OPERATION.select(masked, device, across_hosts=across_hosts).selected is not None,
     )
     return PrefillPlan(choice.route, query_bucket, context_chunk)

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from dsv2.config import Config
 from dsv2.errors import Error
 from dsv2.model.attention import Attention
-from dsv2.model.cache import PAGE_SIZE, Cache, LayerPages, Pages, empty_pages
+from dsv2.model.cache import PAGE_SIZE, Cache, LayerPages, Pages, empty_pages, row_major
 from dsv2.model.capture import NAMES, Recorder
 from dsv2.model.experts import MLP, MoE
 from dsv2.model.layers import Embedding, Init, Linear, RMSNorm, project
@@ -206,7 +206,7 @@ def forward(
     for index, (layer, layer_pages) in enumerate(zip(model.layers, pages, strict=True)):
         x, layer_pages, top_k = layer(x, rows, layer_pages, top_k, replace(record, layer=index))
         written.append(layer_pages)
-    return x, tuple(written)
+    return x, row_major(tuple(written), model.mesh)
 
 
 def head(model: Model, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:

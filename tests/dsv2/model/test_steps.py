@@ -1,0 +1,111 @@
+"""The pure steps and `model(tokens)`: chunks, padding, transformations and refusals."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import dsv2
+from dsv2.model import page_bytes
+from dsv2.presets import PRESETS
+from tests.checkpoints import expected
+from tests.models import assert_logits, decode, in_chunks, load, logits_of, prefill
+
+
+@pytest.fixture(scope="module")
+def model():
+    return load("v3")
+
+
+@pytest.fixture(scope="module")
+def want():
+    return expected("v3")
+
+
+def test_context_of_many_chunks_equals_one_pass(model, want):
+    assert_logits(in_chunks(model, want["tokens"], context_chunk=24), want["logits"])
+
+
+def test_prefill_continues_a_cache_whose_unwritten_rows_are_nan(model, want):
+    tokens, cache = want["tokens"], model.new_cache(2, 76)
+    cache = replace(cache, pages=jax.tree.map(lambda pages: pages * jnp.nan, cache.pages))
+    _, cache = prefill(model, tokens, np.array([63, 1]), cache)
+    rest = np.stack([np.roll(tokens[0], -63), np.roll(tokens[1], -1)])
+    logits, cache = prefill(model, rest, np.array([2, 63]), cache)
+    assert_logits(logits, want["logits"][[0, 1], [64, 63]])
+    logits, cache = decode(model, tokens[[0, 1], [65, 64]], cache)
+    assert_logits(logits, want["logits"][[0, 1], [65, 64]])
+    assert cache.lengths.tolist() == [66, 65]
+
+
+@pytest.mark.slow
+def test_prompts_around_a_page_boundary_are_each_as_if_alone(model):
+    lengths = np.array([1, 63, 64, 65, 300])
+    tokens = np.random.default_rng(0).integers(0, model.config.vocab_size, (5, 300))
+    together, _ = prefill(model, tokens, lengths, model.new_cache(5, 300))
+    alone = [logits_of(model, row[None])[0, length - 1] for row, length in zip(tokens, lengths, strict=True)]
+    assert_logits(together, np.stack(alone))
+
+
+def test_the_cache_is_donated_and_holds_only_latents(model, want):
+    cache = model.new_cache(2, 76)
+    config, [first, *_] = model.config, cache.pages
+    assert first.latents.shape == (4, 64, config.kv_lora_rank + config.qk_rope_head_dim)
+    decode(model, want["tokens"][:, 0], cache)
+    assert first.latents.is_deleted()
+    assert page_bytes(PRESETS["v2-lite"], jnp.bfloat16) == 64 * 31_104
+
+
+def test_padding_on_either_side_changes_nothing(model, want):
+    tokens, mask = want["tokens"].copy(), np.ones((2, 70), bool)
+    tokens[0], mask[0, :9] = np.roll(tokens[0], 9), False
+    tokens[1, 40:], mask[1, 40:] = -100, False
+    logits = logits_of(model, tokens, mask)
+    assert_logits(logits[0, 9:], want["logits"][0, :61])
+    assert_logits(logits[1, :40], want["logits"][1, :40])
+    assert not np.asarray(logits)[~mask].any()
+
+
+@pytest.mark.parametrize("name", ["v3", pytest.param("glm-5.2", marks=pytest.mark.slow)])
+def test_vmap(name):
+    want = expected(name)
+    mapped = jax.jit(jax.vmap(dsv2.Model.__call__, (None, 0)))(load(name), want["tokens"][:, None])
+    assert_logits(mapped[:, 0], want["logits"])
+
+
+@pytest.mark.slow
+def test_without_jit(model, want):
+    assert_logits(model(want["tokens"].tolist()), want["logits"])
+
+
+def test_a_compiled_step_gives_nan_where_it_cannot_raise(model, want):
+    cache = model.new_cache(2, 76)
+    logits, _ = decode(model, want["tokens"][:, 0], replace(cache, lengths=jnp.array([76, 0])))
+    assert np.isnan(logits[0]).all()
+    assert_logits(logits[1], want["logits"][1, 0])
+    logits, _ = decode(model, np.array([-1, model.config.vocab_size], np.int32), model.new_cache(2, 76))
+    assert np.isnan(logits).all()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: m([1, 2]), r"tokens must be integers of shape \[batch, length\], not int32\[2\]"),
+        (lambda m: m([[1.0]]), "tokens must be integers"),
+        (lambda m: m([[1], [1, 2]]), "tokens must be an array"),
+        (lambda m: m([[1, 7000]]), "token ids must lie between 0 and 99, but one is 7000"),
+        (lambda m: m([[1]], mask=[True]), "mask has shape"),
+        (lambda m: m.new_cache(1, 2000), "context of 1024"),
+        (lambda m: m.new_cache(0, 8), "positive"),
+        (lambda m: m.prefill([[1, 2]], [3], m.new_cache(1, 8)), "lengths must lie between 0 and 2"),
+        (lambda m: m.prefill([[1, 2]], [2], m.new_cache(1, 1)), "lengths in this cache must lie between 0 and 1"),
+        (lambda m: m.decode([1, 2], m.new_cache(1, 8)), "the cache holds 1 sequences"),
+        (lambda m: dsv2.Model(m.config, dtype="int8", rngs=None), "dtype must be"),
+        (lambda m: dsv2.Model(m.config, dtype="half-ish", rngs=None), "dtype must be"),
+    ],
+)
+def test_refusals(model, call, message):
+    with pytest.raises(dsv2.Error, match=message):
+        call(model)

@@ -1,0 +1,100 @@
+"""A replaced module is never skipped, in any path."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import dsv2
+from tests.checkpoints import expected
+from tests.models import assert_logits, decode, greedy, load, logits_of, loss, prefill
+
+
+def projections(model):
+    return [
+        (parent, name)
+        for _, parent in nnx.iter_modules(model)
+        for name, child in vars(parent).items()
+        if type(child).__name__ == "Linear"
+    ]
+
+
+def adapt(parent, name, rngs):
+    base = getattr(parent, name)
+    start = nnx.initializers.normal(0.1)
+    adapter = nnx.LoRA(base.in_features, 2, base.out_features, base_module=base, b_initializer=start, rngs=rngs)
+    setattr(parent, name, adapter)
+    return adapter
+
+
+@pytest.mark.parametrize("name", ["v3", pytest.param("v3.2", marks=pytest.mark.slow)])
+def test_adapters_on_every_projection_equal_merged_weights(name):
+    adapted, merged, rngs, want = load(name), load(name), nnx.Rngs(0), expected(name)
+    for place, (parent, attribute) in zip(projections(adapted), projections(merged), strict=True):
+        adapter = adapt(*place, rngs)
+        getattr(parent, attribute).weight[...] += (adapter.lora_a[...] @ adapter.lora_b[...]).T
+    tokens = want["tokens"]
+    right = logits_of(merged, tokens)
+    assert np.abs(right - want["logits"]).max() > 0.1
+
+    logits, cache = prefill(adapted, tokens, np.array([60, 5]), adapted.new_cache(2, 76))
+    assert_logits(logits, right[[0, 1], [59, 4]])
+    assert_logits(decode(adapted, tokens[[0, 1], [60, 5]], cache)[0], right[[0, 1], [60, 5]])
+
+
+@pytest.mark.slow
+def test_training_adapters_changes_what_the_engine_generates():
+    model, tokens = load("v3"), expected("v3")["tokens"]
+    llm = dsv2.LLM(model)
+
+    def generate():
+        return list(llm.generate([tokens[1, :5].tolist()], max_tokens=16, temperature=0.0)[0].token_ids)
+
+    before = generate()
+    for layer in model.layers:
+        adapt(layer.self_attn, "kv_b_proj", nnx.Rngs(1))
+    optimizer = nnx.Optimizer(model, optax.adam(3e-2), wrt=nnx.LoRAParam)
+
+    @nnx.jit
+    def train(model, optimizer):
+        value, gradients = nnx.value_and_grad(loss, argnums=nnx.DiffState(0, nnx.LoRAParam))(model, tokens)
+        optimizer.update(model, gradients)
+        return value
+
+    losses = [train(model, optimizer) for _ in range(8)]
+    assert losses[-1] < losses[0]
+    assert before != generate() == greedy(model, tokens, np.array([60, 5]), 16)[1].tolist()
+
+
+class Doubled(nnx.Module):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __call__(self, x):
+        return 2 * self.inner(x)
+
+
+@pytest.mark.slow
+def test_wrapped_norms_and_mlps_are_called():
+    wrapped, scaled, tokens = load("v3"), load("v3"), expected("v3")["tokens"]
+    for index, name in [(0, "input_layernorm"), (1, "post_attention_layernorm")]:
+        setattr(wrapped.layers[index], name, Doubled(getattr(wrapped.layers[index], name)))
+        getattr(scaled.layers[index], name).weight[...] *= 2
+    wrapped.layers[0].mlp = Doubled(wrapped.layers[0].mlp)
+    scaled.layers[0].mlp.down_proj.weight[...] *= 2
+    wrapped.layers[1].mlp.shared_experts = Doubled(wrapped.layers[1].mlp.shared_experts)
+    scaled.layers[1].mlp.shared_experts.down_proj.weight[...] *= 2
+    assert_logits(logits_of(wrapped, tokens), logits_of(scaled, tokens))
+
+
+@pytest.mark.parametrize("name", ["kv_b_proj", "kv_a_layernorm"])
+def test_what_decoding_cannot_absorb_is_refused(name):
+    model = load("v3")
+    attention = model.layers[0].self_attn
+    sizes = attention.kv_b_proj.in_features, attention.kv_b_proj.out_features
+    replacement = nnx.Linear(*sizes, rngs=nnx.Rngs(0)) if name == "kv_b_proj" else Doubled(attention.kv_a_layernorm)
+    setattr(attention, name, replacement)
+    with pytest.raises(dsv2.Error, match=name):
+        jax.eval_shape(decode, model, jnp.zeros(1, int), model.new_cache(1, 8))
