@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from dsv2.cli import chat, convert, doctor, generate, perplexity
+from dsv2.cli import bench, chat, convert, doctor, generate, perplexity
 from dsv2.cli.terminal import notice
 from dsv2.errors import Error
 
@@ -21,6 +21,7 @@ app.command()(chat.chat)
 app.command()(perplexity.perplexity)
 app.command()(convert.convert)
 app.command()(doctor.doctor)
+app.add_typer(bench.app, name="bench")
 
 
 def main(arguments: list[str] | None = None) -> None:

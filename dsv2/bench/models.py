@@ -1,0 +1,88 @@
+"""Whole models with random weights, timed from outside `LLM.generate`."""
+
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Int
+
+from dsv2.bench.figures import Figure
+from dsv2.bench.work import decode_work, prefill_work
+from dsv2.config import Config
+from dsv2.engine.compiler import compiler_options
+from dsv2.engine.llm import LLM
+from dsv2.errors import Error
+from dsv2.memory import bytes_per_device, check_weights_fit
+from dsv2.model import PAGE_SIZE, Model, abstract_model
+from dsv2.presets import PRESETS
+from dsv2_platforms import describe
+
+STEPS = 128
+REPEATS = 3
+_random = np.random.default_rng(0)  # Every prompt is new, so no prefix is ever found in the cache.
+
+
+def find_config(source: str) -> Config:
+    """A preset's name, a config.json, or a folder that has one."""
+    if source in PRESETS:
+        return PRESETS[source]
+    if not (path := Path(source)).exists():
+        raise Error(f"{source!r} is neither a file nor a preset; the presets are {', '.join(PRESETS)}")
+    return Config.from_file(path / "config.json" if path.is_dir() else path)
+
+
+def random_model(name: str, config: Config, dtype: str = "bfloat16", route: str | None = None) -> Model:
+    check_weights_fit(name, bytes_per_device(jax.tree.leaves(abstract_model(config, dtype))), jax.devices()[:1])
+    return Model(config, dtype=dtype, rngs=nnx.Rngs(0), route=route)
+
+
+def model_figures(model: Model, batches: Sequence[int], context: int, lengths: Sequence[int]) -> Iterator[Figure]:
+    longest = max(context + STEPS, *lengths, 0) + 1
+    if longest > (limit := model.config.max_position_embeddings):
+        raise Error(f"this benchmark needs {longest:,} positions, but the model has {limit:,}")
+    # One size of cache for every case, so that none compiles its shapes twice.
+    llm = LLM(model, cache_tokens=max(longest, max(batches, default=0) * (context + STEPS + PAGE_SIZE)))
+    for batch in batches:
+        yield decode_figure(llm, batch, context)
+    for length in lengths:
+        yield prefill_figure(llm, length)
+
+
+def prefill_figure(llm: LLM, length: int) -> Figure:
+    _, *times = (_generate(llm, 1, length, 1)[0] for _ in range(1 + REPEATS))
+    return Figure(f"prefill {length}", statistics.median(times), *prefill_work(llm.model, length), tokens=length)
+
+
+def decode_figure(llm: LLM, batch: int, context: int) -> Figure:
+    """A step's time is the difference between a long answer and one of a single token, over the steps between."""
+    _, tokens = _generate(llm, batch, context, 1 + STEPS)
+    extra = [
+        _generate(llm, batch, context, 1 + STEPS)[0] - _generate(llm, batch, context, 1)[0] for _ in range(REPEATS)
+    ]
+    work = decode_work(llm.model, batch, context + STEPS / 2, experts_read(llm.model, tokens[:, :-1], context))
+    return Figure(f"decode {batch}x{context}", statistics.median(extra) / STEPS, *work, tokens=batch)
+
+
+def experts_read(model: Model, tokens: Int[np.ndarray, "batch length"], context: int) -> float:
+    """The distinct experts, summed over layers, that a step after `context` chose. Random routers favour a few."""
+    if len(tokens) == 1:
+        return sum(model.config.moe_layers) * model.config.router.top_k
+
+    @jax.jit(compiler_options=compiler_options(describe().platform))
+    def choices(model: Model, row: Int[Array, " length"]) -> list[Array]:
+        return [ids[0, context:] for ids in model.capture(row[None], "experts")[1]["experts"].values()]
+
+    layers = zip(*(jax.device_get(choices(model, row)) for row in tokens), strict=True)
+    return sum(statistics.mean(len(np.unique(step)) for step in np.concatenate(ids, axis=1)) for ids in layers)
+
+
+def _generate(llm: LLM, batch: int, length: int, new: int) -> tuple[float, np.ndarray]:
+    prompts = _random.integers(llm.model.config.vocab_size, size=(batch, length)).tolist()
+    start = time.perf_counter()
+    done = llm.generate(prompts, max_tokens=new, temperature=0.0, stop_tokens=[])
+    elapsed = time.perf_counter() - start
+    return elapsed, np.array([prompt + answer.token_ids for prompt, answer in zip(prompts, done, strict=True)])

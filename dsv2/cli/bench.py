@@ -1,0 +1,155 @@
+"""`dsv2 bench`: kernels, whole models, serving, and a device's rows of the route table."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option, Typer
+
+from dsv2.cli import options
+from dsv2.cli.startup import start
+from dsv2.cli.terminal import notice, show
+
+if TYPE_CHECKING:
+    from dsv2.bench.figures import Figure
+    from dsv2.model import Model
+
+app = Typer(help="Measure speed on this device, with random weights.", no_args_is_help=True, rich_markup_mode=None)
+
+Shape = Annotated[str, Option("--model", "-m", help="A preset, a config.json, or a folder that has one.")]
+Layers = Annotated[int | None, Option("--layers", min=1, help="Keep only the model's first layers.")]
+
+
+@app.command()
+def kernels(
+    operations: Annotated[list[str] | None, Argument(help="The operations to time. Default: all.")] = None,
+    kernels: options.Kernels = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time each operation at real models' shapes. They are sized for a GPU."""
+    start(kernels)
+    from dsv2.bench.figures import kernel_figures
+
+    _report(kernel_figures(operations or ()), as_json)
+
+
+@app.command()
+def model(
+    model: Shape = "v2-lite",
+    layers: Layers = None,
+    batch: Annotated[list[int] | None, Option(min=1, help="Sequences to decode at once. Default: 1 and 64.")] = None,
+    context: Annotated[int, Option(min=1, help="Tokens in each sequence before decoding.")] = 1024,
+    length: Annotated[list[int] | None, Option(min=1, help="Tokens to prefill. Default: 4096 and 16384.")] = None,
+    dtype: options.Dtype = None,
+    route: options.Route = None,
+    kernels: options.Kernels = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time decoding and prefill through LLM.generate."""
+    start(kernels)
+    from dsv2.bench.models import model_figures
+
+    subject = _random_model(model, layers, dtype, route)
+    _report(model_figures(subject, batch or (1, 64), context, length or (4096, 16384)), as_json)
+
+
+@app.command()
+def serving(
+    model: Shape = "v2-lite",
+    layers: Layers = None,
+    requests: Annotated[int, Option(min=1, help="Requests of mixed length to run at once.")] = 1000,
+    length: Annotated[int, Option(min=1, help="Tokens in the long prompt.")] = 131072,
+    prefix: Annotated[int, Option(min=1, help="Tokens in the repeated prefix.")] = 4096,
+    kernels: options.Kernels = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run many requests, one very long prompt, and a repeated prefix."""
+    start(kernels)
+    from dsv2.bench.serving import long_prompt, mixed_requests, repeated_prefix
+    from dsv2.engine.llm import LLM
+
+    llm = LLM(_random_model(model, layers), cache_tokens=2 * max(length, prefix, 2048))
+    results = {
+        "long prompt": long_prompt(llm, length),
+        "mixed requests": mixed_requests(llm, requests, prompt=min(2048, length)),
+        "repeated prefix": repeated_prefix(llm, prefix),
+    }
+    if as_json:
+        return show(json.dumps({**_setting(), **results}, indent=2))
+    for name, figures in results.items():
+        show(f"{name}: " + ", ".join(f"{key.replace('_', ' ')} {value:,.6g}" for key, value in figures.items()))
+
+
+@app.command()
+def routes(
+    output: Annotated[Path, Option("--output", "-o", help="The table's file, to be given to --route.")],
+    model: Shape = "v3.2",
+    heads: Annotated[list[int] | None, Option(min=1, help="Heads on one device. Default: 128, 64, 32, 16.")] = None,
+    query_len: Annotated[list[int] | None, Option(min=1, help="New tokens to try. Default: 256 to 16384.")] = None,
+    sequence_len: Annotated[list[int] | None, Option(min=1, help="Lengths to try. Default: 3072 to 32768.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file if it exists.")] = False,
+    kernels: options.Kernels = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find where a sparse prefill's masked route beats its gather route."""
+    start(kernels)
+    from dsv2.bench import routes
+    from dsv2.bench.models import find_config
+    from dsv2.errors import Error
+    from dsv2_platforms import describe
+
+    if output.is_dir() or not output.parent.is_dir():
+        raise Error(f"{output} cannot be written: it must be a file in a folder that exists")
+    if output.exists() and not overwrite:
+        raise Error(f"{output} exists; give --overwrite to replace it")
+    table, timings = routes.measure_routes(
+        output,
+        heads=heads or routes.HEADS,
+        query_lens=query_len or routes.QUERY_LENS,
+        sequence_lens=sequence_len or routes.SEQUENCE_LENS,
+        config=find_config(model),
+    )
+    chosen = routes.chosen_routes(table, timings, describe())
+    notice(f"Wrote {output}.")
+    if as_json:
+        points = [{**asdict(timing), "route": route, "slowdown": slowdown} for timing, route, slowdown in chosen]
+        return show(json.dumps({**_setting(), "points": points}, indent=2))
+    show("heads  queries  sequence  masked ms     mqa ms  chosen  over the faster")
+    for timing, route, slowdown in chosen:
+        times = f"{1e3 * timing.masked:10.3f} {1e3 * timing.mqa:10.3f}"
+        show(f"{timing.heads:5} {timing.query_len:8} {timing.sequence_len:9} {times}  {route:6}  {slowdown:.2f}")
+
+
+def _random_model(source: str, layers: int | None, dtype: str | None = None, route: str | None = None) -> "Model":
+    from dsv2.bench.models import find_config, random_model
+
+    config = find_config(source)
+    return random_model(source, config.with_layers(layers) if layers else config, dtype or "bfloat16", route)
+
+
+def _setting() -> dict[str, Any]:
+    from dsv2_platforms import describe, kernels_used
+
+    used = [f"{operation}={'/'.join(names)}" for operation, names in kernels_used().items()]
+    return {"device": describe().name, "kernels": used}
+
+
+def _report(figures: Iterable["Figure"], as_json: bool) -> None:
+    from dsv2.bench.measure import Ceilings
+
+    ceilings, rows = Ceilings.measure(), []
+    write = notice if as_json else show
+    write(
+        f"{_setting()['device']}: copy {ceilings.bandwidth / 1e9:,.0f} GB/s, matmul {ceilings.matmul / 1e12:.3g} TFLOP/s"
+    )
+    for figure in figures:
+        rows.append(row := figure.row(ceilings))
+        speed = f"  {row['tokens_per_second']:,.0f} tokens/s" if figure.tokens else ""
+        share = f"{row['share_of_floor']:4.0%} of the {row['bound']} floor"
+        write(f"{figure.name:44} {1e3 * figure.seconds:10.3f} ms  {share}{speed}")
+    if as_json:
+        show(json.dumps({**_setting(), "ceilings": asdict(ceilings), "figures": rows}, indent=2))
+    else:
+        notice(f"kernels: {', '.join(_setting()['kernels'])}")
