@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from dsv2_kernels.formulas import contract
 from dsv2_kernels.mla_decode.reference import Signature
 from dsv2_platforms import Candidate, Target
 
@@ -27,24 +28,17 @@ def run(
     block_pages = min(max(min(budget // batch, LONGEST_BLOCK) // signature.page_size, 1), table_width)
     block_rows = block_pages * signature.page_size
     lengths = jnp.minimum(lengths, table_width * signature.page_size)
-    precision = "highest" if q.dtype == jnp.float32 else None
 
     def add_block(block: Array, state: State) -> State:
         peak, total, out = state
         ids = jnp.take(page_table, block * block_pages + jnp.arange(block_pages), axis=1, mode="clip")
         seen = block * block_rows + jnp.arange(block_rows) < lengths[:, None]
         rows = jnp.where(seen[..., None], pages[ids].reshape(batch, block_rows, -1), 0)
-        scores = jnp.einsum("bhw,bkw->bhk", q, rows, precision=precision, preferred_element_type=jnp.float32)
+        scores = contract("bhw,bkw->bhk", q, rows, jnp.float32)
         scores = jnp.where(seen[:, None], signature.scale * scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        values = jnp.einsum(
-            "bhk,bkc->bhc",
-            weights.astype(q.dtype),
-            rows[..., : signature.latent],
-            precision=precision,
-            preferred_element_type=jnp.float32,
-        )
+        values = contract("bhk,bkc->bhc", weights.astype(q.dtype), rows[..., : signature.latent], jnp.float32)
         return new_peak, decay * total + weights.sum(-1, keepdims=True), decay * out + values
 
     # The peak starts finite so that a sequence with no row never computes inf - inf.

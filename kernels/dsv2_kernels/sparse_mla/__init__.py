@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from dsv2_kernels.mla_decode.cuda import MMA, WGMMA
 from dsv2_kernels.mla_decode.reference import Signature
 from dsv2_kernels.sparse_mla.reference import examples, reference
 from dsv2_kernels.sparse_mla.xla import XLA
@@ -18,7 +19,7 @@ OPERATION = Operation[Signature](
         Signature("bfloat16", heads=64, latent=512, rope=64, page_size=64, scale=0.0625),  # GLM-5
         Signature("bfloat16", heads=16, latent=512, rope=64, page_size=64, scale=0.1352337789),  # An eighth of V3.2
     ),
-    candidates=(XLA,),
+    candidates=(WGMMA.candidate("SparseMla"), MMA.candidate("SparseMla"), XLA),
 )
 
 

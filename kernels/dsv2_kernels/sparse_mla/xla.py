@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from dsv2_kernels.formulas import contract
 from dsv2_kernels.mla_decode.reference import Signature
 from dsv2_platforms import Candidate, Target
 
@@ -18,19 +19,16 @@ def run(
     pages: Float[Array, "pages page_size width"],
     slots: Int[Array, "tokens k"],
 ) -> Float[Array, "tokens heads latent"]:
-    precision = "highest" if q.dtype == jnp.float32 else None
-
     @jax.checkpoint
     def attend(query: tuple[Float[Array, "heads width"], Int[Array, " k"]]) -> Float[Array, "heads latent"]:
         heads, chosen = query
         seen = chosen >= 0
         rows = jnp.where(seen[:, None], pages[chosen // signature.page_size, chosen % signature.page_size], 0)
-        scores = jnp.matmul(heads, rows.T, precision=precision, preferred_element_type=jnp.float32)
+        scores = contract("hw,kw->hk", heads, rows, jnp.float32)
         # A finite floor: a query with no slot then averages rows of zeros, and its gradient has no NaN.
         scores = jnp.where(seen, signature.scale * scores, jnp.finfo(jnp.float32).min)
         weights = jax.nn.softmax(scores).astype(q.dtype)
-        out = jnp.matmul(weights, rows[:, : signature.latent], precision=precision, preferred_element_type=jnp.float32)
-        return out.astype(q.dtype)
+        return contract("hk,kc->hc", weights, rows[:, : signature.latent])
 
     tokens, k = slots.shape
     return lax.map(attend, (q, slots), batch_size=max(min(GATHERED_ROWS // k, tokens), 1))

@@ -1,0 +1,51 @@
+"""Decode attention over pages in random order: bound by bandwidth, by the tensor cores, and by latency."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from dsv2.bench.measure import Case, normal
+from dsv2_kernels import mla_decode
+
+LATENT, WIDTH, PAGE_SIZE = 512, 576, 64
+SCALE = 0.1147213868
+UNEVEN = (100_000, 30_000, *range(16, 1008, 16))
+# Name, heads, lengths and layers. A call that is shorter than its dispatch is timed as a step's worth of layers.
+SHAPES = (
+    ("128x4096", 16, (4096,) * 128, 1),
+    ("128x4096", 128, (4096,) * 128, 1),
+    ("1x1024", 16, (1024,), 108),
+    ("64x1024", 16, (1024,) * 64, 8),
+    ("1x131072", 16, (131072,), 4),
+    ("64 uneven", 16, UNEVEN, 4),
+)
+
+
+def _arguments(heads: int, lengths: tuple[int, ...], layers: int) -> tuple[Any, ...]:
+    """Every layer has its own pages, so that none finds its rows in L2."""
+    counts = -(-np.array(lengths) // PAGE_SIZE)
+    used = np.arange(counts.max()) < counts[:, None]
+    tables = np.zeros((layers, *used.shape), np.int32)
+    tables[:, used] = np.random.default_rng(0).permutation(layers * used.sum()).reshape(layers, -1)
+    q, pages = normal(len(lengths), heads, WIDTH), normal(int(layers * used.sum()), PAGE_SIZE, WIDTH, seed=1)
+    return q, pages, jax.device_put(list(tables)), jax.device_put(np.array(lengths, np.int32))
+
+
+@jax.jit
+def _attend(q: jax.Array, pages: jax.Array, tables: list[jax.Array], lengths: jax.Array) -> list[jax.Array]:
+    return [mla_decode(q, pages, table, lengths, scale=SCALE, latent=LATENT) for table in tables]
+
+
+def cases() -> Iterator[Case]:
+    for name, heads, lengths, layers in SHAPES:
+        rows, queries = layers * sum(lengths), layers * len(lengths) * heads
+        yield Case(
+            f"mla_decode {name}, {heads} heads" + (f", {layers} calls" if layers > 1 else ""),
+            _attend,
+            partial(_arguments, heads, lengths, layers),
+            flops=2 * rows * heads * (WIDTH + LATENT),
+            bytes=2 * (rows * WIDTH + queries * (WIDTH + LATENT)),
+        )

@@ -1,0 +1,129 @@
+// The online softmax and the stores, on matrix fragments. mma and wgmma lay out a warp's 16 rows alike: element i of
+// a lane is in row lane / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2 * (lane % 4) + i % 2. A row is a head.
+#pragma once
+
+#include <cmath>
+
+#include "feed.cuh"
+
+namespace dsv2::mla {
+
+__device__ constexpr int half_of(int element) { return element / 2 % 2; }
+
+// Weights are relative to `peak`, which need not be the largest score: it moves only when they grow too large. So most
+// tiles need neither their maximum nor a rescaling of the output.
+struct Softmax {
+  static constexpr float kLargestSum = 1 << 12;
+
+  float peak[2] = {-INFINITY, -INFINITY};
+  float sum[2] = {0, 0};  // Of this lane's columns only.
+
+  // Gives `emit` the weights of each step of 16 cache rows, as a left operand; a later call for a step overrides an
+  // earlier one. Returns the factors by which the output so far must shrink.
+  template <int kCount, class Emit>
+  __device__ float2 add(float (&s)[kCount], uint2 seen, float scale, Emit emit) {
+    if (~(kCount > 16 ? seen.x & seen.y : seen.x)) hide_unseen(s, seen);
+    float2 decay{1, 1};
+    for (bool move = __any_sync(kAllLanes, peak[0] == -INFINITY);; move = true) {
+      if (move) decay = move_peak(s, scale);
+      float added[2] = {0, 0};
+#pragma unroll
+      for (int step = 0; step < kCount / 8; ++step) {
+        uint32_t weights[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float even = fast_exp2(fmaf(s[8 * step + 2 * i], scale, -peak[i % 2]));
+          const float odd = fast_exp2(fmaf(s[8 * step + 2 * i + 1], scale, -peak[i % 2]));
+          added[i % 2] += even + odd;
+          weights[i] = pack(even, odd);
+        }
+        emit(step, weights);
+      }
+      if (move || !__any_sync(kAllLanes, fmaxf(added[0], added[1]) > kLargestSum)) {
+        sum[0] = sum[0] * decay.x + added[0], sum[1] = sum[1] * decay.y + added[1];
+        return decay;
+      }
+    }
+  }
+
+  template <int kCount>
+  __device__ static void hide_unseen(float (&s)[kCount], uint2 seen) {
+    uint32_t own[2] = {seen.x >> lane_index() % 4 * 2, seen.y >> lane_index() % 4 * 2};
+    asm volatile("" : "+r"(own[0]), "+r"(own[1]));  // Or the compiler keeps eight shifted masks in registers.
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (!(own[i / 16] & 1u << (i % 16 / 4 * 8 + i % 2))) s[i] = -INFINITY;
+    }
+  }
+
+  template <int kCount>
+  __device__ float2 move_peak(const float (&s)[kCount], float scale) {
+    float top[2] = {s[0], s[2]}, decay[2];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) top[half_of(i)] = fmaxf(top[half_of(i)], s[i]);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float moved = fmaxf(peak[half], warp_max<4>(top[half]) * scale);
+      decay[half] = fast_exp2(peak[half] - moved);
+      peak[half] = moved;
+    }
+    return {decay[0], decay[1]};
+  }
+
+  // Gives the factors that normalise the output (0 if no row was seen), and records a part's log-sum-exp if asked.
+  __device__ float2 finish(const Problem& p, Destination to, int first_head, bool record) const {
+    float inverse[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float total = warp_sum<4>(sum[half]);
+      inverse[half] = reciprocal_or_zero(total);
+      const int head = first_head + lane_index() / 4 + 8 * half;
+      if (record && to.part != kWhole && head < p.heads && threadIdx.x % 4 == 0) {
+        p.part_lse[to.part * p.heads + head] = peak[half] + __log2f(total);
+      }
+    }
+    return {inverse[0], inverse[1]};
+  }
+};
+
+template <int kCount>
+__device__ inline void shrink(float (&o)[kCount], float2 decay) {
+  if (!__any_sync(kAllLanes, decay.x != 1 || decay.y != 1)) return;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) o[i] *= half_of(i) ? decay.y : decay.x;
+}
+
+// A part keeps each group of 16 columns in the order in which lanes hold them: 0 1 8 9, 2 3 10 11, and so on.
+template <int kCount>
+__device__ inline void store_output(const Problem& p, Destination to, int first_head, int first_column,
+                                    const float (&o)[kCount], float2 inverse) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int head = first_head + lane / 4 + 8 * half;
+    const float factor = half ? inverse.y : inverse.x;
+    const float* own = o + 2 * half;
+    if (to.part != kWhole) {
+      float4* row = reinterpret_cast<float4*>(p.part_out + (to.part * p.heads + head) * p.latent + first_column);
+#pragma unroll
+      for (int i = 0; i < kCount; i += 8) {
+        const float4 values{own[i] * factor, own[i + 1] * factor, own[i + 4] * factor, own[i + 5] * factor};
+        if (head < p.heads) row[i / 2 + lane % 4] = values;
+      }
+    } else {
+      // Neighbouring lanes trade a pair of columns, so that four lanes fill a whole 32-byte sector.
+      const bool odd = lane % 2;
+      uint2* row = reinterpret_cast<uint2*>(p.out + (int64_t{to.sequence} * p.heads + head) * p.latent + first_column);
+      row += 2 * odd + lane % 4 / 2;
+#pragma unroll
+      for (int i = 0; i < kCount; i += 8) {
+        const uint32_t low = pack(own[i] * factor, own[i + 1] * factor);
+        const uint32_t high = pack(own[i + 4] * factor, own[i + 5] * factor);
+        const uint32_t traded = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
+        if (head < p.heads) row[i / 2] = odd ? uint2{traded, high} : uint2{low, traded};
+      }
+    }
+  }
+}
+
+}  // namespace dsv2::mla
