@@ -95,17 +95,12 @@ class _Child:
 
 
 @atexit.register
-def _kill_all() -> None:
-    for child in list(_alive):
-        child.process.kill()
-
-
-def release_idle() -> None:
-    """Ends the children that wait for work, which returns their memory."""
+def _end_all() -> None:
     with _lock:
-        leaving, _idle[:] = _idle[:], []
-    for child in leaving:
-        child.close()
+        for child in list(_alive):
+            child.process.kill()  # The thread that waits for a busy one closes it.
+        while _idle:
+            _idle.pop().close()
 
 
 def parallelism(device: Device) -> int:

@@ -1,0 +1,43 @@
+"""Which candidate serves each call on each recorded device. A new kernel has to appear here.
+
+A row is an operation, changes to its first signature, and the winner on the devices where that is not "xla".
+"""
+
+HOPPER = ("H100",)
+BLACKWELL = ("B200", "RTX 5090", "GB10")
+AMPERE_OR_LATER = ("A100", "L4", *HOPPER, *BLACKWELL)
+TPUS = ("TPU v5e", "TPU v6e", "TPU v5p")
+
+
+def on(devices, candidate):
+    return dict.fromkeys(devices, candidate)
+
+
+CUDA = on(AMPERE_OR_LATER, "cuda")
+MMA = on(AMPERE_OR_LATER, "cuda_mma")
+WGMMA = on(HOPPER, "cuda_wgmma")
+MOSAIC = on(HOPPER, "mosaic_gpu")
+PALLAS_TPU = on(TPUS, "pallas_tpu")
+RAGGED_DOT = on(TPUS, "ragged_dot")
+
+EXPECTATIONS = [
+    ("mla_prefill", {}, MOSAIC | PALLAS_TPU),
+    ("mla_prefill", {"lone": True}, MOSAIC | on(BLACKWELL, "cudnn") | PALLAS_TPU),
+    ("mla_prefill", {"masked": True}, MOSAIC | PALLAS_TPU),
+    ("mla_prefill", {"key_width": 256, "value_width": 256}, MOSAIC | PALLAS_TPU),
+    ("mla_decode", {"heads": 16}, MMA | PALLAS_TPU),
+    ("mla_decode", {"heads": 128}, MMA | WGMMA | PALLAS_TPU),
+    ("sparse_mla", {"heads": 16}, MMA),
+    ("sparse_mla", {"heads": 128}, MMA | WGMMA),
+    ("sparse_mla", {"dtype": "float32"}, {}),
+    ("index_topk", {}, CUDA),
+    ("experts", {"max_tokens": None}, WGMMA | RAGGED_DOT),
+    ("experts", {"max_tokens": 8}, CUDA | RAGGED_DOT),
+    ("experts", {"dtype": "float32"}, RAGGED_DOT),
+    ("choose_experts", {"max_tokens": 8}, CUDA),
+    ("project", {"max_tokens": 8}, CUDA),
+    ("project", {"max_tokens": None}, {}),
+    ("mla_absorb", {"max_tokens": 8}, CUDA),
+    ("value_up", {"max_tokens": 8}, CUDA),
+    ("sample", {}, CUDA),
+]

@@ -1,0 +1,90 @@
+"""What every class of device must answer, and that no vendor's version is held against another's bar."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import jax
+import pytest
+
+from dsv2_platforms import Candidate, CustomCall, Device, Requires, Sm, Status, describe, toolchain
+from dsv2_platforms.custom_call import build
+from dsv2_platforms.devices import PLATFORMS, platform_named
+from dsv2_platforms.errors import NotBuilt
+from tests.platforms import toy
+from tests.recorded import DEVICES, Card, Client
+
+
+@pytest.mark.parametrize("name", [*PLATFORMS, "unheard_of"])
+def test_every_platform_class(name):
+    measure = platform_named(name).measure
+    bare = Device(**{"platform": name, "name": "", **measure(SimpleNamespace(device_kind="Thing"))})
+    assert bare.sm is None
+
+    # Every attribute that could be mistaken for an SM version is there.
+    tempting = Card("TPU v9.0", "9.0", 4, 1024, Client("API 9.0"))
+    device = Device(**{"platform": name, "name": "", **measure(tempting)})
+    assert device.sm == (Sm(9, 0) if name == "cuda" else None)
+    assert device.cores > 0
+    for bar in (Requires(min_sm=Sm(99, 0)), Requires(exact_sm=Sm(1, 0))):
+        assert (bar.refusal(device) is not None) == (name == "cuda")
+        assert "needs elsewhere" in replace(bar, platforms=("elsewhere",)).refusal(device)
+    assert (Requires(min_tpu=99).refusal(device) is not None) == (name == "tpu")
+    assert Candidate("picky", toy.portable, accepts=lambda _: "no").refusal(None, device) == "no"
+
+
+def test_the_recorded_devices():
+    found = {name: (each.platform, each.sm, each.gfx, each.tpu_generation) for name, each in DEVICES.items()}
+    assert found["B200"] == ("cuda", Sm(10, 0), None, None)
+    assert found["GB10"] == ("cuda", Sm(12, 1), None, None)
+    assert found["MI300"] == ("rocm", None, "gfx942", None)
+    assert found["TPU v5e"] == ("tpu", None, None, 5)
+    assert found["unknown"] == ("abacus", None, None, None)
+    assert describe(Card("Arc", "12.60", 1, 1, Client("sycl"))).sm is None
+
+
+def test_this_cpu():
+    device = describe(jax.devices("cpu")[0])
+    assert (device.platform, device.sm) == ("cpu", None)
+    assert device.cores >= 1 and device.memory > 2**28
+
+
+@pytest.mark.parametrize("other", [9.0, (9, 0), "gfx942", 5])
+def test_an_sm_version_is_ordered_against_nothing_else(other):
+    assert Sm(8, 9) < Sm(9, 0) < Sm(10, 0) < Sm(12, 1)
+    with pytest.raises(TypeError):
+        sorted([Sm(9, 0), other])
+
+
+def test_shared_memory_is_compared_to_the_byte():
+    def needing(size):
+        return Candidate("tiled", toy.portable, shared_memory=lambda _: size).refusal(None, DEVICES["L4"])
+
+    assert needing(101_376) is None
+    assert needing(102_400) == "needs 102,400 B of shared memory, and this device has 101,376 B"
+
+
+def fake_tool(folder, name, version):
+    (folder / "bin").mkdir(exist_ok=True)
+    (path := folder / "bin" / name).write_text(f"#!/bin/sh\necho 'Cuda compilation tools, V{version}'\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+@pytest.mark.parametrize(("version", "reason"), [(None, "ptxas was not found"), ("11.8.89", "is version 11.8.89")])
+def test_ptxas_missing_or_too_old(signature, tmp_path, monkeypatch, version, reason):
+    places = [fake_tool(tmp_path, "ptxas", version)] if version else []
+    monkeypatch.setattr(toolchain, "_cuda_places", lambda program: places)
+    selection = toy.declare(Candidate("mosaic", toy.portable, Requires(tools=("ptxas",)))).select(signature)
+    verdict = selection.verdicts["mosaic"]
+    assert (selection.selected, verdict.status) == ("xla", Status.NOT_BUILT)
+    assert reason in verdict.reason and "nvidia-cuda-nvcc-cu12" in verdict.reason
+
+
+def test_nvcc_missing_or_newer_than_the_driver(tmp_path, monkeypatch):
+    (source := tmp_path / "kernel.cu").touch()
+    monkeypatch.setenv("DSV2_NVCC", str(tmp_path / "nvcc"))
+    with pytest.raises(NotBuilt, match="the cuda12 extra has ptxas but no nvcc"):
+        build(CustomCall(source, ()), DEVICES["H100"])
+    monkeypatch.setenv("DSV2_NVCC", fake_tool(tmp_path, "nvcc", "13.0.88"))
+    with pytest.raises(NotBuilt, match="install a CUDA 12 toolkit"):
+        build(CustomCall(source, ()), replace(DEVICES["H100"], cuda_major=12))
