@@ -10,11 +10,12 @@ if TYPE_CHECKING:
     from dsv2.engine.llm import LLM
     from dsv2.errors import Error
     from dsv2.kernel_choice import set_kernels, use_kernels
-    from dsv2.model import Model
+    from dsv2.model import Cache, Model
     from dsv2.report import kernel_report
 
 __all__ = [
     "LLM",
+    "Cache",
     "Completion",
     "Config",
     "Error",
@@ -29,6 +30,7 @@ __all__ = [
 # Names resolve on first use, so that `dsv2 --help` answers without importing JAX.
 _HOMES = {
     "LLM": "dsv2.engine.llm",
+    "Cache": "dsv2.model",
     "Completion": "dsv2.engine.completion",
     "Config": "dsv2.config",
     "Error": "dsv2.errors",

@@ -141,9 +141,8 @@ def _report(figures: Iterable["Figure"], as_json: bool) -> None:
 
     ceilings, rows = Ceilings.measure(), []
     write = notice if as_json else show
-    write(
-        f"{_setting()['device']}: copy {ceilings.bandwidth / 1e9:,.0f} GB/s, matmul {ceilings.matmul / 1e12:.3g} TFLOP/s"
-    )
+    rates = f"copy {ceilings.bandwidth / 1e9:,.0f} GB/s, matmul {ceilings.matmul / 1e12:.3g} TFLOP/s"
+    write(f"{_setting()['device']}: {rates}")
     for figure in figures:
         rows.append(row := figure.row(ceilings))
         speed = f"  {row['tokens_per_second']:,.0f} tokens/s" if figure.tokens else ""

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from dsv2.model.step import PrefillPlan
 from dsv2_kernels.mla_prefill import OPERATION, Signature
-from dsv2_kernels.routing import Route, choose_route
+from dsv2_kernels.routing import Route, RouteChoice, choose_route
 from dsv2_platforms import describe
 
 if TYPE_CHECKING:
@@ -15,14 +15,21 @@ def plan_prefill(
     model: "Model", *, batch: int, query_bucket: int, context_chunk: int, query_len: int, sequence_len: int
 ) -> PrefillPlan:
     """The first three are the shapes that will be compiled; the two lengths are the batch's real maxima."""
+    route, _ = route_for(model, batch, query_bucket, context_chunk, query_len, sequence_len)
+    return PrefillPlan(route, query_bucket, context_chunk)
+
+
+def route_for(
+    model: "Model", batch: int, query_bucket: int, context_chunk: int, query_len: int, sequence_len: int
+) -> RouteChoice:
     config, mesh = model.config, model.mesh
     if config.indexer is None:
-        return PrefillPlan(Route.DENSE, query_bucket, context_chunk)
+        return RouteChoice(Route.DENSE, "the model has no indexer")
     device = describe(None if mesh is None else mesh.local_devices[0])
     key_width, lone = config.qk_nope_head_dim + config.qk_rope_head_dim, batch == 1 and not context_chunk
     masked = Signature(model.dtype.name, key_width, config.v_head_dim, config.softmax_scale, masked=True, lone=lone)
     across_hosts = mesh is not None and mesh.is_multi_process
-    choice = choose_route(
+    return choose_route(
         policy=model.route,
         device=device,
         heads=config.num_attention_heads // (1 if mesh is None else mesh.shape["tensor"]),
@@ -32,4 +39,3 @@ def plan_prefill(
         mask_shape=(batch, query_bucket, context_chunk),
         masked_registered=OPERATION.select(masked, device, across_hosts=across_hosts).selected is not None,
     )
-    return PrefillPlan(choice.route, query_bucket, context_chunk)

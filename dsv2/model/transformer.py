@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,14 @@ from dsv2.errors import Error
 from dsv2.model.attention import Attention
 from dsv2.model.cache import PAGE_SIZE, Cache, LayerPages, Pages, empty_pages, row_major
 from dsv2.model.capture import NAMES, Recorder
+from dsv2.model.display import model_html
 from dsv2.model.experts import MLP, MoE
 from dsv2.model.layers import Embedding, Init, Linear, RMSNorm, project
 from dsv2.model.packing import Packing, check_range, integers
-from dsv2.model.planning import plan_prefill
+from dsv2.model.planning import plan_prefill, route_for
 from dsv2.model.sharding import ROWS, check_mesh, parse_mesh, placement, replicate
 from dsv2.model.step import PrefillPlan, Rows, Step
-from dsv2_kernels.routing import MAX_CONTEXT_CHUNK, RoutePolicy
+from dsv2_kernels.routing import MAX_CONTEXT_CHUNK, RouteChoice, RoutePolicy
 
 if TYPE_CHECKING:
     from dsv2.text import Assets
@@ -150,6 +151,16 @@ class Model(nnx.Module):
         step, cache = _append(cache, jnp.ones_like(tokens), None)
         hidden, pages = forward(self, self._known(tokens), step, cache.pages)
         return self._next_logits(hidden, step), replace(cache, pages=pages)
+
+    def prefill_route(self, batch: int, length: int) -> RouteChoice:
+        """The route that `model(tokens)` takes here for tokens of that shape, and the reason."""
+        return route_for(self, batch, length, 0, length, length)
+
+    def _repr_html_(self) -> str:
+        return model_html(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(f"Model({self.config.model_type}, {self.dtype}, {len(self.layers)} layers)")
 
     def _next_logits(self, last: Float[Array, "batch hidden"], step: Step) -> Float[Array, "batch vocab"]:
         return jnp.where(step.query_lens[:, None] > 0, head(self, last), jnp.nan)
