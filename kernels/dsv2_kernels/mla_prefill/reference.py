@@ -65,7 +65,7 @@ def compare(signature: Signature, arrays: tuple[Any, ...], got: Attended, want: 
 
 def examples(signature: Signature) -> list[tuple[Any, ...]]:
     rng = np.random.default_rng(0)
-    tokens, keys, heads = 440, 440 if signature.lone else 600, 2
+    tokens, keys, heads = 540, 540 if signature.lone else 600, 2
 
     def normal(rows: int, width: int) -> np.ndarray:
         return rng.standard_normal((rows, heads, width), np.float32).astype(jnp.dtype(signature.dtype))
@@ -86,5 +86,5 @@ def examples(signature: Signature) -> list[tuple[Any, ...]]:
         # Prompts without context, then padding.
         example([65, 0, 300, 1], [0, 65, 65, 365], [65, 0, 300, 1], [0, 0, 0, 0]),
         # Context that is partly causal, absent, wholly visible, and out of the first rows' reach.
-        example([130, 63, 128, 119], [3, 0, 411, 290], [400, 0, 189, 100], [270, 0, 189, -20]),
+        example([130, 63, 128, 219], [3, 0, 411, 290], [400, 0, 189, 100], [270, 0, 189, -20]),
     ]
