@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub as hub
+from huggingface_hub import constants
 
 from dsv2.errors import Error
 from dsv2.files import Location
@@ -42,22 +43,27 @@ class Repository:
     """Pinned to one commit, so that all files belong together and those in the cache need no request."""
 
     name: str
-    commit: str
+    snapshot: Path
 
     @classmethod
     def open(cls, name: str, revision: str | None) -> "Repository":
         with _explained(name, "config.json"):
             config = hub.hf_hub_download(name, "config.json", revision=revision)
-        return cls(name, Path(config).parent.name)
+        return cls(name, Path(config).parent)
+
+    @property
+    def commit(self) -> str:
+        return self.snapshot.name
 
     def find(self, file: str) -> Path | None:
         if (cached := self._cached(file)) is not None:
             return Path(cached) if isinstance(cached, str) else None
+        # Weights come last, so once they are here an unreachable hub must not stand in the way, nor be retried.
+        downloaded = any(self.snapshot.glob("*.safetensors"))
         try:
-            return self._download(file)
+            return None if downloaded and not self.has(file) else self._download(file)
         except Error as error:
-            # Offline, a file that is not in the cache is taken not to exist.
-            if _status(error) == 404 or hub.constants.HF_HUB_OFFLINE:
+            if (status := _status(error)) == 404 or (status is None and downloaded):
                 return None
             raise
 
@@ -65,7 +71,7 @@ class Repository:
         if (cached := self._cached(file)) is not None:
             return isinstance(cached, str)
         with _explained(self.name, file):
-            return not hub.constants.HF_HUB_OFFLINE and hub.file_exists(self.name, file, revision=self.commit)
+            return hub.file_exists(self.name, file, revision=self.commit)
 
     def fetch(self, files: Collection[str]) -> dict[str, Path]:
         pool = ThreadPoolExecutor(_QUESTIONS_AT_ONCE)
@@ -128,7 +134,7 @@ def _explained(name: str, file: str) -> Iterator[None]:
             message = f"{answer}: not found. There is no such model, revision or file, and no folder of that name here."
         elif status is not None:
             message = f"{answer}. Try again later."
-        elif hub.constants.HF_HUB_OFFLINE:
+        elif constants.HF_HUB_OFFLINE:
             message = f"{file} of {name} is not in the hub's cache here, and HF_HUB_OFFLINE is set."
         else:
             message = f"Could not download {file} of {name}: {error.__cause__ or error}"

@@ -14,9 +14,11 @@ from dsv2.presets import PRESETS
 from tests.checkpoints import CHECKPOINTS
 
 FILES = {path.name: path.read_bytes() for path in (CHECKPOINTS / "v3-fp8").iterdir()}
+COMMIT = "c" * 40
 SECOND = "model-00002-of-00002.safetensors"
 REPOSITORIES = {
     "whole": FILES,
+    "mirror": FILES,
     "partial": {name: data for name, data in FILES.items() if name != SECOND},
     "huge": FILES
     | {"config.json": json.dumps(PRESETS["v3"].with_layers(1).to_dict() | {"vocab_size": 2**30}).encode()},
@@ -43,10 +45,13 @@ def visit(tmp_path_factory):
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
             repository, file = self.path.removeprefix("/test/").split("/")[0], self.path.split("/")[-1]
+            if repository == "mirror" and (repository, SECOND) in downloads:
+                return  # The network has gone.
             data = REPOSITORIES.get(repository, {}).get(file)
             self.send_response(int(repository) if repository.isdecimal() else 404 if data is None else 200)
-            if repository in REPOSITORIES:
-                self.send_header("X-Repo-Commit", "c" * 40)
+            # A mirror's bare 404 does not let the client remember that a file is absent.
+            if data or repository in REPOSITORIES.keys() - {"mirror"}:
+                self.send_header("X-Repo-Commit", COMMIT)
                 self.send_header(
                     *("ETag", hashlib.sha1(data).hexdigest()) if data else ("X-Error-Code", "EntryNotFound")
                 )
@@ -70,7 +75,7 @@ def visit(tmp_path_factory):
             "no_proxy": "127.0.0.1",
             "PYTHONPATH": os.pathsep.join(sys.path),
         }
-        names = [*REPOSITORIES, "whole@v1", "401", "403", "404"]
+        names = [*REPOSITORIES, "whole@v1", f"mirror@{COMMIT}", "401", "403", "404"]
         child = subprocess.run([sys.executable, "-c", CHILD, *names], env=environment, capture_output=True, timeout=300)
         server.shutdown()
     assert child.returncode == 0, child.stderr.decode()
@@ -84,6 +89,10 @@ def test_a_hub_id_is_downloaded_once_and_then_works_offline(visit):
         FILES.keys() - {"expected.npz"}
     )
     assert "HF_HUB_OFFLINE" in outcomes["offline unseen"]
+
+
+def test_a_downloaded_model_loads_when_the_network_has_gone(visit):
+    assert visit[0]["mirror"] == visit[0][f"mirror@{COMMIT}"] == "deepseek_v3"
 
 
 @pytest.mark.parametrize(("status", "advice"), [("401", "private"), ("403", "forbidden"), ("404", "not found")])

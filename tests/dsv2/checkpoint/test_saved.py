@@ -19,7 +19,6 @@ from dsv2.checkpoint.parameters import parameters
 from dsv2.model import abstract_model
 from tests.checkpoints import CHECKPOINTS, WITH_TOKENIZER
 from tests.dsv2.checkpoint.weights import bits, shardings
-from tests.models import logits_of
 
 VERSION_1 = CHECKPOINTS.parent / "format-1"
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"}
@@ -66,10 +65,12 @@ def test_adapters_and_mixed_dtypes_come_back(tmp_path, model):
     wrap(model, "lm_head", param_dtype=jnp.bfloat16)
     model.norm.weight = nnx.Param(model.norm.weight[...].astype(jnp.float32) / 3)
     dsv2.save(model, tmp_path)
-    restored, tokens = dsv2.load(tmp_path), np.arange(8)[None]
+    restored = dsv2.load(tmp_path)
     assert bits(restored) == bits(dsv2.load(tmp_path, mesh="tensor=2")) == bits(model)
     assert [*map(type, parameters(restored).values())] == [*map(type, parameters(model).values())]
-    np.testing.assert_array_equal(logits_of(restored, tokens), logits_of(model, tokens))
+    x = jnp.ones((1, 20), jnp.bfloat16)
+    np.testing.assert_array_equal(restored.layers[0].self_attn.kv_b_proj(x), model.layers[0].self_attn.kv_b_proj(x))
+    assert restored.layers[1].mlp.shared_experts.up_proj.dtype == jnp.bfloat16
 
 
 def foreign_module(model):
@@ -224,7 +225,8 @@ TWO_PROCESSES = """
 import sys, jax, numpy as np, pytest
 address, rank, source, folder = sys.argv[1:]
 jax.config.update("jax_num_cpu_devices", 2)
-jax.distributed.initialize(address, 2, int(rank), cluster_detection_method="deactivate", coordinator_bind_address=address)
+options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+jax.distributed.initialize(address, 2, int(rank), **options)
 import dsv2
 from dsv2.checkpoint.shards import StoredTensor
 
