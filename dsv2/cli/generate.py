@@ -17,8 +17,14 @@ from dsv2.files import read_text
 
 
 def generate(
-    prompt: Annotated[str | None, Argument(help="The text to continue. Without it, or with -, standard input.")] = None,
-    chat: Annotated[bool, Option("--chat", help="Send each prompt as a user's message, to get an answer.")] = False,
+    prompt: Annotated[str | None, Argument(help="The prompt. Without it, or with -, standard input.")] = None,
+    chat: Annotated[
+        bool | None,
+        Option(
+            "--chat/--raw",
+            help="Answer a prompt as a message, or continue it. Default: --chat for a Chat or Instruct model.",
+        ),
+    ] = None,
     system: options.System = None,
     prompts: Annotated[
         Path | None, Option("--input", "-i", help="A prompt on each line: text, or JSON with prompt or messages.")
@@ -43,7 +49,7 @@ def generate(
     route: options.Route = None,
     kernels: options.Kernels = None,
 ) -> None:
-    """Continue a prompt, or every prompt in a file."""
+    """Answer or continue a prompt, or every prompt in a file."""
     if prompts is not None and prompt is not None:
         raise Error("Give a prompt or --input, not both.")
     if output is not None and prompts is None:
@@ -52,6 +58,8 @@ def generate(
         raise Error("--resume and --overwrite need --output.")
     if resume and overwrite:
         raise Error("Give --resume or --overwrite, not both.")
+    if chat is False and system is not None:
+        raise Error("--system has no place in a --raw prompt.")
     text = "" if prompts is not None else _read_prompt(prompt)
 
     start(kernels, hosts)
@@ -61,8 +69,9 @@ def generate(
     from dsv2.cli.rows import Results, Rows, as_conversation
     from dsv2.cli.session import Session, show_stream, speed
 
-    chat = chat or system is not None or chat_template is not None
     session = Session(model, dtype=dtype, mesh=mesh, route=route, tokenizer=tokenizer, chat_template=chat_template)
+    if chat is None:
+        chat = system is not None or chat_template is not None or session.made_for_chat
     sampling = session.intake.sampling(
         {
             "max_tokens": max_tokens,
@@ -91,7 +100,7 @@ def generate(
     else:
         done = show_stream(engine, answer)
     if not chat and not done.text.strip() and done.finish_reason == "stop":
-        notice("The model found nothing to add to this text. To have it answered as a question, add --chat.")
+        notice("The model found nothing to add to this text. To have it answered as a question, use --chat.")
     notice(speed(done))
     session.report(engine)
 

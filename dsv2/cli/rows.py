@@ -97,10 +97,14 @@ class Results:
             raise Error(f"Cannot write {path}: {error.strerror}.") from None
         if not path.is_file():  # A pipe or a device holds no results.
             return
-        _lock(self._file, path)
-        self._keep = self._check_done(path, rows) if resume else 0
-        if path.stat().st_size and not (resume or overwrite):
-            raise Error(f"{path} already holds results. Add --resume to go on from them, or --overwrite.")
+        try:
+            _lock(self._file, path)
+            if path.stat().st_size and not (resume or overwrite):
+                raise Error(f"{path} already holds results. Add --resume to go on from them, or --overwrite.")
+            self._keep = self._check_done(path, rows) if resume else 0
+        except Error:
+            self.close()
+            raise
 
     def write(self, row: Row, result: dict[str, Any]) -> None:
         text = json.dumps({"line": row.line, **row.echo, **result}, ensure_ascii=False)

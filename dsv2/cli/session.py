@@ -1,5 +1,6 @@
 """What the commands that run a model share: opening it, and reporting on the run. Importing this imports JAX."""
 
+import re
 import time
 from pathlib import Path
 
@@ -33,6 +34,11 @@ class Session:
             notice(checkpoint.notice)
         assets = checkpoint.assets.with_files(tokenizer, chat_template)
         self.intake = Intake(checkpoint.config, assets, self._route)
+        # Base models ship chat templates too, so only the name tells them apart.
+        named = re.search(r"(?i)[-_](chat|instruct)(?![a-z])", Path(checkpoint.name).name)
+        self.made_for_chat = bool(
+            named and (assets.chat_template or assets.settings("tokenizer_config").get("chat_template"))
+        )
         self._load_seconds = 0.0
 
     def load(self) -> Model:

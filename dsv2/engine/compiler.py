@@ -6,19 +6,16 @@ from pathlib import Path
 
 import jax
 
-_CUDA_OPTIONS: dict[str, str | bool | int] = {
+
+def compiler_options(platform: str, *, graph: bool = True) -> dict[str, str | bool | int]:
+    """`graph` is for a program that is run again and again on the same buffers. What XLA_FLAGS sets is left alone."""
+    if platform != "cuda":
+        return {}
     # What our kernels leave of the matrix products goes to cuBLAS, which takes no time to compile or tune.
-    "xla_gpu_enable_triton_gemm": False,
-    "xla_gpu_autotune_level": 0,
-    # A decode step is hundreds of launches of a few microseconds each, so all of it has to be one CUDA graph.
-    "xla_gpu_graph_min_graph_size": 1,
-}
-
-
-def compiler_options(platform: str) -> dict[str, str | bool | int]:
-    """An option that the user set in XLA_FLAGS is left alone."""
-    flags = os.environ.get("XLA_FLAGS", "")
-    return {name: value for name, value in _CUDA_OPTIONS.items() if platform == "cuda" and name not in flags}
+    options: dict[str, str | bool | int] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+    # A CUDA graph saves every launch's overhead, but has to be patched whenever a buffer's address changes.
+    options |= {"xla_gpu_graph_min_graph_size": 1} if graph else {"xla_gpu_enable_command_buffer": ""}
+    return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
 def use_persistent_cache() -> None:

@@ -14,7 +14,8 @@ from dsv2.engine.answer import Answer
 from dsv2.engine.compiler import use_persistent_cache
 from dsv2.engine.completion import Completion
 from dsv2.engine.pages import PagePool
-from dsv2.engine.runner import Runner, Weights, devices_of
+from dsv2.engine.programs import Weights
+from dsv2.engine.runner import Runner, devices_of
 from dsv2.engine.scheduler import Batch, Scheduler
 from dsv2.engine.shapes import Buckets, Shape, activation_bytes
 from dsv2.engine.sizing import CachePlan, Demand, free_memory, pages_for

@@ -99,11 +99,11 @@ class Intake:
 
     def in_vocabulary(self, tokens: Sequence[Any]) -> list[int]:
         ids = list(tokens)
-        if set(map(type, ids)) != {int}:
+        if set(map(type, ids)) - {int}:
             if strangers := [token for token in ids if not is_integer(token)]:
-                raise Error(f"Token ids must be integers, and the prompt holds {strangers[0]!r:.40}.")
+                raise Error(f"Token ids must be integers, not {strangers[0]!r:.40}.")
             ids = list(map(int, ids))
-        for token in (min(ids), max(ids)):
+        for token in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token < self._vocabulary:
                 raise Error(f"The token id {token} is outside the vocabulary, 0 to {self._vocabulary - 1}.")
         return ids

@@ -91,6 +91,18 @@ class LLM:
         _ = self._intake.tokenizer  # There is no text without one.
         return self._engine.stream(self._intake.answer(prompt, self._intake.sampling(settings)))
 
+    def encode(self, prompt: str | Messages) -> list[int]:
+        """The ids that `generate` makes of a text or a conversation, however long."""
+        tokenizer = self._intake.tokenizer
+        return tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
+
+    def decode(self, token_ids: Iterable[int]) -> str:
+        """The text of these ids, without special tokens."""
+        if not isinstance(token_ids, Iterable):
+            raise Error(f"decode takes a list of token ids, not {type(token_ids).__name__}.")
+        ids = token_ids.tolist() if hasattr(token_ids, "tolist") else list(token_ids)
+        return self._intake.tokenizer.decode(self._intake.in_vocabulary(ids if isinstance(ids, list) else [ids]))
+
     def warm_up(self) -> None:
         """Compiles every shape, in parallel. After this, no prompt and no setting compiles anything."""
         self._engine.warm_up()

@@ -1,20 +1,28 @@
-"""One step on the device, from token ids to sampled ids, and the single array that carries its inputs there."""
+"""The stages of one step, from token ids to sampled ids, and the single array that carries its inputs to the device."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int32
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int32
 
 from dsv2.engine.answer import Answer
 from dsv2.engine.scheduler import Chunk
 from dsv2.engine.shapes import Shape
-from dsv2.model import Model, Pages, Step, forward, head
+from dsv2.model import Model, Pages, Step, head
+from dsv2.model.cache import LayerPages, row_major
+from dsv2.model.capture import Recorder
+from dsv2.model.step import Rows
+from dsv2.model.transformer import DecoderLayer
 from dsv2_kernels import sample
 
 # A request's row holds: new tokens, cached tokens, top-k, temperature, top-p, the seed's halves, then its page table.
 _FIELDS = 7
 
 type Sampled = Int32[Array, "2 max_batch"]  # Each row's token, and the bits of its log-probability.
+type Places = dict[str, Any]  # The fields of `Rows`.
 
 
 def packed_size(shape: Shape, table_width: int) -> int:
@@ -37,21 +45,37 @@ def pack(chunks: list[Chunk[Answer]], shape: Shape, table_width: int, in_flight:
     return packed
 
 
-def step(
-    model: Model, pages: Pages, packed: Int32[Array, " packed"], previous: Sampled, shape: Shape
-) -> tuple[Pages, Sampled]:
+def embed(
+    model: Model, packed: Int32[Array, " packed"], previous: Sampled, shape: Shape
+) -> tuple[Float[Array, "tokens hidden"], Places]:
     tokens, rows = packed[: shape.tokens], packed[shape.tokens :].reshape(shape.rows, -1)
+    tokens = jnp.where(tokens < 0, previous[0, jnp.maximum(-1 - tokens, 0)], tokens)
+    step = Step(rows[:, 0], rows[:, 1], rows[:, _FIELDS:], shape.plan)
+    return model.embed_tokens.lookup(tokens), vars(Rows.of(step, shape.tokens, model.config))
+
+
+def apply_layer(
+    layer: DecoderLayer,
+    pages: LayerPages,
+    x: Float[Array, "tokens hidden"],
+    places: Places,
+    top_k: Int32[Array, "tokens k"] | None,
+    mesh: Mesh | None,
+) -> tuple[LayerPages, Float[Array, "tokens hidden"], Int32[Array, "tokens k"] | None]:
+    x, pages, top_k = layer(x, Rows(**places), pages, top_k, Recorder())
+    return row_major((pages,), mesh)[0], x, top_k
+
+
+def choose(
+    model: Model, x: Float[Array, "tokens hidden"], packed: Int32[Array, " packed"], previous: Sampled, shape: Shape
+) -> Sampled:
+    rows = packed[shape.tokens :].reshape(shape.rows, -1)
     query_lens, context_lens, top_k = rows[:, :3].T
     temperature, top_p = rows[:, 3:5].view(jnp.float32).T
     seeds = rows[:, 5:7].view(jnp.uint32)
-
-    tokens = jnp.where(tokens < 0, previous[0, jnp.maximum(-1 - tokens, 0)], tokens)
-    hidden, pages = forward(model, tokens, Step(query_lens, context_lens, rows[:, _FIELDS:], shape.plan), pages)
-    if shape.plan is not None:
-        hidden = hidden[jnp.cumsum(query_lens) - 1]
-    chosen, logprobs = sample(head(model, hidden), temperature, top_k, top_p, seeds, context_lens + query_lens)
-    sampled = jnp.stack([chosen, logprobs.view(jnp.int32)])
-    return pages, jnp.pad(sampled, ((0, 0), (0, previous.shape[1] - shape.rows)))
+    last = x if shape.plan is None else x[jnp.cumsum(query_lens) - 1]
+    tokens, logprobs = sample(head(model, last), temperature, top_k, top_p, seeds, context_lens + query_lens)
+    return jnp.pad(jnp.stack([tokens, logprobs.view(jnp.int32)]), ((0, 0), (0, previous.shape[1] - shape.rows)))
 
 
 def unpack(sampled: Sampled) -> tuple[list[int], list[float]]:
@@ -60,6 +84,6 @@ def unpack(sampled: Sampled) -> tuple[list[int], list[float]]:
     return tokens.tolist(), bits.view(np.float32).tolist()
 
 
-def copy_page(pages: Pages, source_and_target: Int32[Array, " 2"]) -> Pages:
+def copy_page(pages: Pages, source_and_target: Int32[Array, " 2"], mesh: Mesh | None) -> Pages:
     source, target = source_and_target
-    return jax.tree.map(lambda layer: layer.at[target].set(layer[source]), pages)
+    return row_major(jax.tree.map(lambda layer: layer.at[target].set(layer[source]), pages), mesh)

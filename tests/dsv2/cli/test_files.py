@@ -57,7 +57,11 @@ def test_every_form_of_a_file_gives_each_prompts_own_result_in_order(command, ge
 
 def test_rows_have_their_own_settings_and_keep_their_order(generate, tmp_path):
     message = {"role": "user", "content": "Hi"}
-    rows = [{"prompt": "Hi", "max_tokens": 30, "id": "a"}, {"messages": [message]}, {"prompt": [7], "max_tokens": 1}]
+    rows = [
+        {"prompt": "Hi", "max_tokens": 30, "id": "a", "stop_tokens": []},
+        {"messages": [message], "stop_tokens": []},
+        {"prompt": [7], "max_tokens": 1},
+    ]
     generate("\n".join(map(json.dumps, rows)), "--chat")
     first, second, third = results(tmp_path / "out")
     assert (first["id"], len(first["token_ids"]), len(third["token_ids"])) == ("a", 30, 1)

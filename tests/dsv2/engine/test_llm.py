@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dsv2
-from dsv2.engine import sizing
+from dsv2.engine import programs, sizing
 from dsv2.engine.scheduler import Scheduler
 from dsv2_kernels.routing import Route
 from dsv2_platforms import use_kernels
@@ -224,3 +224,11 @@ def test_the_cache_grows_with_the_work(llm, monkeypatch):
     for length, pages in ((10, 1), (200, 4), (10, 4)):
         assert_greedy(llm.model, ids(length), growing.generate([ids(length)], max_tokens=3, **GREEDY)[0])
         assert growing._engine.pool.count == pages
+
+
+def test_an_accelerators_decode_step_in_one_program_gives_the_same_tokens(llm, monkeypatch):
+    monkeypatch.setattr(programs, "runs_as_one_program", lambda shape, platform: shape.plan is None)
+    whole = dsv2.LLM(llm.model, max_batch=4, cache_tokens=512)
+    for prompt, done in zip([[7], [9]], whole.generate([[7], [9]], max_tokens=70, **GREEDY), strict=True):
+        assert_greedy(llm.model, prompt, done)
+    assert [type(program) for program in whole._engine._runner.programs.values()] == [jax.stages.Compiled]

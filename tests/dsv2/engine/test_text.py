@@ -4,6 +4,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -28,7 +29,14 @@ def no_page_is_held(llm):
 def test_a_stream_adds_up_to_the_text_and_the_text_to_the_tokens(llm, whole):
     pieces = list(llm.stream(PROMPT, **SETTINGS))
     assert len(pieces) > 5 and all(pieces)
-    assert "".join(pieces) == whole.text == Tokenizer.from_assets(llm.model.assets).decode(whole.token_ids)
+    assert "".join(pieces) == whole.text == llm.decode(whole.token_ids)
+
+
+def test_encode_gives_the_ids_that_generate_uses(llm, whole):
+    assert llm.generate([llm.encode(PROMPT)], **SETTINGS) == [whole]
+    assert llm.decode(np.array(llm.encode(PROMPT))) == PROMPT
+    messages = [{"role": "user", "content": "Hi"}]
+    assert llm.generate([llm.encode(messages)], **SETTINGS) == [llm.chat(messages, **SETTINGS)]
 
 
 def test_a_character_split_over_tokens_comes_out_whole(llm):
@@ -45,7 +53,7 @@ def test_a_stop_token_ends_the_ids_and_is_not_in_the_text(llm, whole):
     at = next(i for i in range(5, 40) if whole.token_ids[i] not in whole.token_ids[:i])
     [done] = llm.generate([PROMPT], **SETTINGS | {"stop_tokens": [whole.token_ids[at]]})
     assert (done.token_ids, done.finish_reason) == (whole.token_ids[: at + 1], "stop")
-    assert done.text == Tokenizer.from_assets(llm.model.assets).decode(whole.token_ids[:at])
+    assert done.text == llm.decode(whole.token_ids[:at])
 
 
 def test_a_stop_string_is_never_shown(llm, whole):
