@@ -154,12 +154,13 @@ def test_hopper_refuses_what_it_cannot_tile():
     assert "2048, 352 and 0" in hopper.accepts(Signature("bfloat16", 2048, 352, 6))
 
 
+@pytest.fixture(scope="module")
+def run():
+    return jax.jit(partial(hopper.run, trial_target(hopper.CUSTOM_CALL)), static_argnums=0)
+
+
 @pytest.mark.gpu
 class TestHopper:
-    @pytest.fixture(scope="class")
-    def run(self):
-        return jax.jit(partial(hopper.run, trial_target(hopper.CUSTOM_CALL)), static_argnums=0)
-
     @pytest.mark.parametrize(
         ("tokens", "top_k", "count", "hidden", "width", "shared_width"),
         [
