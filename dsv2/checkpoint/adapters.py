@@ -1,7 +1,6 @@
 """Describes a model's `nnx.LoRA` adapters as plain data, and puts them back, so that nothing needs pickling."""
 
 from collections.abc import Mapping
-from functools import reduce
 from typing import Any
 
 import jax
@@ -33,14 +32,14 @@ def describe_adapters(model: Model) -> dict[str, dict[str, Any]]:
 
 
 def attach_adapters(model: Model, adapters: Mapping[str, Any]) -> None:
-    """Wraps an abstract model's projections. A path sorts after that of the adapter around it."""
-    for path in sorted(adapters):
-        base = modules(model).get(path)
+    """Wraps an abstract model's projections."""
+    found = modules(model)
+    for path in adapters:
+        base = found.get(path)
         if not isinstance(base, Linear):
             raise Error(f"The adapter at {path} does not wrap one of the model's projections.")
-        *parents, name = path.split(".")
-        owner = reduce(lambda node, key: node[int(key)] if key.isdecimal() else getattr(node, key), parents, model)
-        setattr(owner, name, _abstract_adapter(base, Fields(adapters).table(path)))
+        parent, _, name = path.rpartition(".")
+        setattr(found.get(parent, model), name, _abstract_adapter(base, Fields(adapters).table(path)))
 
 
 def _abstract_adapter(base: Linear, settings: Fields) -> nnx.LoRA:

@@ -79,6 +79,15 @@ class Config:
         return replace(self, num_hidden_layers=count, moe_layers=self.moe_layers[:count], indexer=indexer)
 
     @classmethod
+    def preset(cls, name: str) -> "Config":
+        """A published model's architecture, such as "v2-lite" or "v3.2", with no download."""
+        from dsv2.presets import PRESETS  # They are made with this class.
+
+        if name not in PRESETS:
+            raise Error(f"There is no preset {name!r}. The presets are {', '.join(PRESETS)}.")
+        return PRESETS[name]
+
+    @classmethod
     def from_file(cls, path: Location) -> "Config":
         return cls.from_dict(read_json(path, limit=MAX_CONFIG_BYTES), name=str(path))
 

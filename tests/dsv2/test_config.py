@@ -50,6 +50,12 @@ def test_a_config_survives_json(config):
     assert hash(again) == hash(config)
 
 
+def test_presets_by_name():
+    assert Config.preset("v3.2").indexer.topk == 2048
+    with pytest.raises(dsv2.Error, match=r"no preset 'v4'.*v2-lite, v2, v3"):
+        Config.preset("v4")
+
+
 def test_yarn_scales_the_softmax():
     assert PRESETS["v2"].softmax_scale == pytest.approx(0.1147213868, abs=1e-10)
     assert PRESETS["v3"].softmax_scale == pytest.approx(0.1352337789, abs=1e-10)
