@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from dsv2_kernels.choose_experts import xla
+from dsv2_kernels.choose_experts import cuda, xla
 from dsv2_kernels.choose_experts.reference import Choice, Signature, examples, reference
 from dsv2_kernels.choose_experts.rule import RouterRule
 from dsv2_kernels.tokens import FEW, MANY, token_class
@@ -25,7 +25,7 @@ OPERATION = Operation[Signature](
         _published(7168, 256, RouterRule(8, "sigmoid", 8, 4, True, 2.5), FEW),  # V3
         _published(576, 3, RouterRule(3, scale=3.0), FEW),  # The default model
     ),
-    candidates=(xla.CANDIDATE,),
+    candidates=(cuda.CANDIDATE, xla.CANDIDATE),
 )
 
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from dsv2_kernels.experts import hopper, ragged_dot, xla
+from dsv2_kernels.experts import cuda, hopper, ragged_dot, xla
 from dsv2_kernels.experts.reference import SIGNATURES, Mlp, Signature, examples, reference
 from dsv2_kernels.tokens import FEW
 from dsv2_platforms import Candidate, Error, Operation, Requires
@@ -14,6 +14,7 @@ OPERATION = Operation[Signature](
     examples=examples,
     signatures=SIGNATURES,
     candidates=(
+        cuda.CANDIDATE,
         hopper.CANDIDATE,
         Candidate("ragged_dot", ragged_dot.run, Requires(platforms=("tpu",))),
         Candidate("xla", xla.run),

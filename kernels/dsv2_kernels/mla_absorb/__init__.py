@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from dsv2_kernels.mla_absorb import xla
+from dsv2_kernels.mla_absorb import cuda, xla
 from dsv2_kernels.mla_absorb.reference import Absorbed, Signature, examples, reference
 from dsv2_kernels.tokens import FEW, MANY, token_class
 from dsv2_platforms import Error, Operation
@@ -18,7 +18,7 @@ OPERATION = Operation[Signature](
         Signature("bfloat16", 192, 64, 512, FEW),  # GLM
         Signature("bfloat16", 0, 192, 192, FEW),  # The default model
     ),
-    candidates=(xla.CANDIDATE,),
+    candidates=(cuda.CANDIDATE, xla.CANDIDATE),
 )
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from dsv2_kernels.project import xla
+from dsv2_kernels.project import cuda, xla
 from dsv2_kernels.project.reference import Signature, examples, reference
 from dsv2_kernels.tokens import FEW, MANY, token_class
 from dsv2_platforms import Error, Operation
@@ -23,7 +23,7 @@ OPERATION = Operation[Signature](
         Signature("bfloat16", "bfloat16", 7168, 2, 1e-6, True, False, FEW),  # V3: dense gate and up
         Signature("bfloat16", "bfloat16", 576, 1, None, False, True, MANY),  # The default model: attention's output
     ),
-    candidates=(xla.CANDIDATE,),
+    candidates=(cuda.CANDIDATE, xla.CANDIDATE),
 )
 
 

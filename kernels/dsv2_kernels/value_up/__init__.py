@@ -3,7 +3,7 @@
 from jaxtyping import Array, Float
 
 from dsv2_kernels.tokens import FEW, MANY, token_class
-from dsv2_kernels.value_up import xla
+from dsv2_kernels.value_up import cuda, xla
 from dsv2_kernels.value_up.reference import Signature, examples, reference
 from dsv2_platforms import Error, Operation
 
@@ -17,7 +17,7 @@ OPERATION = Operation[Signature](
         Signature("bfloat16", 512, 256, FEW),  # GLM
         Signature("bfloat16", 192, 64, FEW),  # The default model
     ),
-    candidates=(xla.CANDIDATE,),
+    candidates=(cuda.CANDIDATE, xla.CANDIDATE),
 )
 
 

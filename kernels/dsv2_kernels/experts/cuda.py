@@ -1,0 +1,55 @@
+"""`experts` for a few tokens as two CUDA launches that are bound by memory; cuda.cu has the tiling."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from dsv2_kernels.cuda import AMPERE_OR_LATER, refusal
+from dsv2_kernels.experts.reference import Mlp, Signature
+from dsv2_kernels.tokens import FEW
+from dsv2_platforms import Candidate, CustomCall, Target
+
+MOST_CHOICES = 16  # For one token.
+
+
+def accepts(signature: Signature) -> str | None:
+    widths = {"hidden": signature.hidden, "width": signature.width, "shared_width": signature.shared_width}
+    if reason := refusal(signature.dtype, signature.max_tokens, FEW, **widths):
+        return reason
+    return f"serves at most {MOST_CHOICES} experts a token" if signature.top_k > MOST_CHOICES else None
+
+
+def run(
+    target: Target,
+    signature: Signature,
+    x: Array,
+    ids: Array,
+    weights: Array,
+    gate: Array,
+    up: Array,
+    down: Array,
+    shared: Mlp | None,
+    residual: Array | None,
+) -> Array:
+    shared_gate, shared_up, shared_down = shared if shared and signature.shared_width else (None, None, None)
+    shared_width = np.int32(signature.shared_width)
+    columns = signature.shared_width + ids.size * signature.width
+    activations = jax.ffi.ffi_call(target.ffi("FewExpertsGateUp"), jax.ShapeDtypeStruct((len(x), columns), x.dtype))(
+        *jax.tree.leaves((x, ids, weights, gate, up, shared_gate, shared_up)), shared_width=shared_width
+    )
+    return jax.ffi.ffi_call(target.ffi("FewExpertsDown"), jax.ShapeDtypeStruct(x.shape, x.dtype))(
+        *jax.tree.leaves((activations, ids, down, shared_down, residual)),
+        shared_width=shared_width,
+        residual=signature.residual,
+    )
+
+
+CANDIDATE = Candidate(
+    "cuda",
+    run,
+    AMPERE_OR_LATER,
+    accepts,
+    custom_call=CustomCall(Path(__file__).with_suffix(".cu"), ("FewExpertsGateUp", "FewExpertsDown")),
+)

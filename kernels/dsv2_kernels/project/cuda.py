@@ -1,0 +1,46 @@
+"""`project` for a few tokens as one CUDA launch; cuda.cu has the tiling."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from dsv2_kernels.cuda import AMPERE_OR_LATER, refusal
+from dsv2_kernels.project.reference import Signature
+from dsv2_kernels.tokens import FEW
+from dsv2_platforms import Candidate, CustomCall, Target
+
+MOST_WEIGHTS = 4
+
+
+def accepts(signature: Signature) -> str | None:
+    if reason := refusal(signature.dtype, signature.max_tokens, FEW, width=signature.width):
+        return reason
+    if signature.out_dtype not in ("bfloat16", "float32"):
+        return f"writes bfloat16 or float32, not {signature.out_dtype}"
+    return f"takes at most {MOST_WEIGHTS} weights" if signature.weights > MOST_WEIGHTS else None
+
+
+def run(
+    target: Target,
+    signature: Signature,
+    x: Array,
+    weights: tuple[Array, ...],
+    norm: Array | None,
+    residual: Array | None,
+) -> tuple[Array, ...]:
+    results = [jax.ShapeDtypeStruct((len(x), len(weight)), signature.out_dtype) for weight in weights]
+    outputs = jax.ffi.ffi_call(target.ffi("Project"), results[:1] if signature.gated else results)(
+        *jax.tree.leaves((x, norm, residual, weights)),
+        norm=norm is not None,
+        eps=np.float32(signature.eps or 0),
+        gated=signature.gated,
+        residual=signature.residual,
+    )
+    return tuple(outputs)
+
+
+CANDIDATE = Candidate(
+    "cuda", run, AMPERE_OR_LATER, accepts, custom_call=CustomCall(Path(__file__).with_suffix(".cu"), ("Project",))
+)
