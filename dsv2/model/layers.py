@@ -153,6 +153,6 @@ def effective_weight(module: Any, name: str, in_features: int, dtype: DTypeLike)
     """The matrix that a projection multiplies by, adapters included, for the paths that absorb it."""
     if is_stock(module):
         return module.weight[...]
-    if any(path[-1] == "bias" and isinstance(node, nnx.Variable) for path, node in nnx.iter_graph(module)):
+    if any(path[-1:] == ("bias",) and isinstance(node, nnx.Variable) for path, node in nnx.iter_graph(module)):
         raise Error(f"{name} is used as a matrix, so a module that replaces it must be linear and have no bias")
     return module(jnp.eye(in_features, dtype=dtype)).T.astype(dtype)
