@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import tempfile
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,13 +14,14 @@ import jaxlib
 from filelock import FileLock
 
 from dsv2_platforms import fingerprint, store, toolchain
-from dsv2_platforms.devices import Device, Sm
+from dsv2_platforms.devices import Device, Sm, host_cores
 from dsv2_platforms.errors import BuildFailed, NotBuilt
 from dsv2_platforms.verdict import abridge
 
 _MISSING = re.compile(
     r"fatal error: '?(?P<header>[^\s:']+)'?(?:: No such file| file not found)|cannot find (?P<library>-l[\w+-]+)"
 )
+_compilers = threading.Semaphore(host_cores())
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def _intact(library: Path) -> bool:
 
 
 def _compile(command: list[str], call: CustomCall, library: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+    with _compilers, tempfile.TemporaryDirectory(dir=library.parent) as folder:
         output = Path(folder, library.name)
         options = ["-std=c++17", "-shared", "-isystem", jax.ffi.include_dir()]
         done = subprocess.run(

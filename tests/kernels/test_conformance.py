@@ -67,7 +67,7 @@ def assert_conforms(operation, candidate, signature):
 
 
 def compiled_for(device, operation, candidate, signature):
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     shapes = jax.tree.map(
         lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding),
         operation.examples(signature)[0],

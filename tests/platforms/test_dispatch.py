@@ -170,13 +170,13 @@ def test_hosts_choose_a_kernel_only_if_it_is_ready_on_all_of_them(script, togeth
     command = script(f"""
         import os, sys, jax, dsv2_platforms
         host = int(sys.argv[1])
-        jax.distributed.initialize(
-            "127.0.0.1:{port}", 2, host, cluster_detection_method="deactivate", coordinator_bind_address="127.0.0.1:{port}"
-        )
+        here = "127.0.0.1:{port}"
+        jax.distributed.initialize(here, 2, host, cluster_detection_method="deactivate", coordinator_bind_address=here)
         if host == 1:
             os.environ["DSV2_CXX"] = "/no/such/c++"
         twice, mesh = toy.declare(toy.NATIVE), jax.sharding.Mesh(jax.devices(), "x")
-        both = jax.shard_map(lambda x: twice(signature, x), mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+        whole = dict(mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+        both = jax.shard_map(lambda x: twice(signature, x), **whole)
         with dsv2_platforms.watch_kernels() as served:
             jax.jit(both)(jax.device_put(toy.X, jax.NamedSharding(mesh, jax.P()))).block_until_ready()
         print("alone", twice.select(signature).selected, "together", served[0].candidate)
