@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
+from dsv2_kernels.formulas import contract
 from dsv2_kernels.mla_prefill.reference import Attended, Keys, Mask, Queries, Signature, Values
 from dsv2_kernels.mla_prefill.spans import Rows, Spans, locate_rows
 from dsv2_platforms import Target
@@ -27,8 +28,7 @@ def run(target: Target, signature: Signature, q: Queries, k: Keys, v: Values, sp
 
 
 def _product(formula: str, a: Array, b: Array) -> Array:
-    precision = lax.Precision.HIGHEST if b.dtype == jnp.float32 else None
-    return jnp.einsum(formula, a.astype(b.dtype), b, precision=precision, preferred_element_type=jnp.float32)
+    return contract(formula, a.astype(b.dtype), b, jnp.float32)
 
 
 def _split(x: Array, block: int) -> Array:

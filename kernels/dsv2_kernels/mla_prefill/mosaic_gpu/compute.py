@@ -71,7 +71,7 @@ def _step(
     softmax = _empty_softmax() if is_first else state.softmax
     if arrays.mask is not None:
         first_key = notes[int(Note.FIRST_KEY)]
-        words = load_words(arrays.mask, pl.ds(plan.place(state.item)[0] + group * ROWS, ROWS), first_key)
+        words = load_words(arrays.mask.words, pl.ds(plan.place(state.item)[0] + group * ROWS, ROWS), first_key)
 
     def overlap(scores_acc: Ref, out_acc: Ref, *results: Ref) -> None:
         _start_values(buffers, state, out_acc)

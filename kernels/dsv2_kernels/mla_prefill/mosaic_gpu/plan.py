@@ -30,8 +30,8 @@ class Plan:
 
     @property
     def queries_in_registers(self) -> bool:
-        """Whether they fit beside the output, the scores and the weights. It spares a third of the first product's
-        reads from shared memory, and frees the buffer for the next tile's queries."""
+        """Whether they fit beside the output, the scores and the weights. That spares reads from shared memory, and
+        frees the buffer for the next tile's queries."""
         return self.signature.key_width // 4 + self.signature.value_width // 2 + 3 * self.key_block // 4 <= 208
 
     def place(self, item: Array) -> tuple[Array, Array]:
@@ -89,8 +89,8 @@ def buffer_types(plan: Plan, out_dtype: jnp.dtype) -> Buffers:
     key_chunks, value_chunks = signature.key_width // CHUNK, signature.value_width // CHUNK
 
     def swizzled(*shape: int, tile_rows: int | None = None, dtype: Any = signature.dtype) -> Ref:
-        tiling = [plgpu.TilingTransform((tile_rows, CHUNK))] if tile_rows else []
-        swizzle = plgpu.SwizzleTransform(CHUNK * jnp.dtype(dtype).itemsize)
+        tiling = [plgpu.TilingTransform((tile_rows, CHUNK))] if tile_rows else []  # type: ignore[abstract]
+        swizzle = plgpu.SwizzleTransform(CHUNK * jnp.dtype(dtype).itemsize)  # type: ignore[abstract]
         return plgpu.SMEM(shape, dtype, transforms=(*tiling, swizzle))
 
     # wgmma wants a tiled view, but a copy into one must start on a tile's edge, and a sequence's keys start at any row.

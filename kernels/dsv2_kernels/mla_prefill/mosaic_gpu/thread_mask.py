@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32
 
 from dsv2_kernels.mla_prefill.mosaic_gpu import TILE
-from dsv2_kernels.mla_prefill.mosaic_gpu.plan import Plan
+from dsv2_kernels.mla_prefill.mosaic_gpu.plan import Plan, Ref
 from dsv2_kernels.mla_prefill.spans import Spans, locate_rows
 
 
@@ -34,8 +34,8 @@ def rearrange(plan: Plan, mask: Int32[Array, "batch padded words"], spans: Spans
     return ThreadMask(moved.reshape(count, -1), used.astype(jnp.int32))
 
 
-def load_words(mask: ThreadMask, rows: pl.Slice, first_key: Array) -> Int32[Array, "rows 8"]:
-    stretch = mask.words.at[rows, pl.ds(pl.multiple_of((first_key >> 8) * 8, 8), 8)]
+def load_words(words: Ref, rows: pl.Slice, first_key: Array) -> Int32[Array, "rows 8"]:
+    stretch = words.at[rows, pl.ds(pl.multiple_of((first_key >> 8) * 8, 8), 8)]
     return plgpu.load(stretch, layout=plgpu.Layout.WGMMA, optimized=False)
 
 
