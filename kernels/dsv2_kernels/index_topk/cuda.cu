@@ -26,7 +26,7 @@ ffi::Error index_topk(Queue queue, ffi::AnyBuffer q, ffi::AnyBuffer weights, ffi
     in.end_row = std::min(in.first_row + rows, tokens);
     const int count = in.end_row - in.first_row, tiles = ceil_div(count, rows_per_block);
     // Many sequences differ in length, which only smaller blocks can even out.
-    const int splits = std::max((in.batch > 4 ? 4 : 1) * wave / tiles, 1);
+    const int splits = std::max((in.batch > 4 ? 2 : 1) * wave / tiles, 1);
     DSV2_TRY(queue.launch(score, {dim3(tiles, splits), kWarps * 32, kStages * sizeof(Stage)}, in, rows_per_block));
 
     unsigned team = Queue::has_clusters() ? Team::kLargest : 1;

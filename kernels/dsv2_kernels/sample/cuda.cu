@@ -76,6 +76,7 @@ __device__ Tally team_tally(Team& team, Tally mine) {
   if (lane == 0) of_warps[warp_index()] = mine.bits();
   __syncthreads();
   if (warp_index() == 0) mine = warp_tally(lane < kThreads / 32 ? Tally::from(of_warps[lane]) : Tally{});
+  __syncthreads();  // The next call writes of_warps again.
   const Team::Messages& of_blocks = team.exchange<1>(mine.bits());
   return warp_tally(lane < Team::size() ? Tally::from(of_blocks[lane][0]) : Tally{});
 }

@@ -70,7 +70,9 @@ def run(
             return jnp.clip(_threshold(keys, mass, top_p * mass.sum(-1), on_cpu), kth, keys.max(-1))
 
         kept = keys >= where_asked(random & (top_p < 1), nucleus, kth)[:, None]
-        return lax.argmax(jnp.where(kept, scaled + gumbel(seeds, positions, signature.vocab), -jnp.inf), 1, jnp.int32)
+        noisy = jnp.where(kept, scaled + gumbel(seeds, positions, signature.vocab), -jnp.inf)
+        # Fused into the argmax, the logarithms would not be vectorised on a CPU.
+        return lax.argmax(lax.optimization_barrier(noisy), 1, jnp.int32)
 
     tokens = where_asked(random, draw, lax.argmax(logits, 1, jnp.int32))
     return tokens, jnp.take_along_axis(logits, tokens[:, None], -1)[:, 0] - jax.nn.logsumexp(logits, -1)
