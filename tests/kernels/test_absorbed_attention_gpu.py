@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv2_kernels import mla_decode, sparse_mla
+from dsv2_kernels import mla_decode, sample, sparse_mla
 from dsv2_platforms import Sm, describe, use_kernels
 from tests.kernels.test_absorbed_attention import formula, padded, paged
 
@@ -91,21 +91,16 @@ def test_pages_past_two_to_the_31_elements_give_what_the_first_ones_give(heads):
 
 
 @pytest.mark.parametrize("heads", [16])
-def test_a_table_and_lengths_written_just_before_the_call_are_the_ones_read(heads):
-    """The narrow kernel starts on a guess, made from what those buffers held while their writer was still running."""
+def test_lengths_that_the_previous_kernel_is_still_writing(heads):
+    """The narrow kernel starts on a guess from what the lengths' buffer holds. `sample` lets it start that early."""
     rng = np.random.default_rng(0)
-    lengths = np.int32([700, 33, 1500, 64])
-    pages, table, slots = paged(rng, lengths, 24, PAGE_SIZE, WIDTH)
+    pages, table, slots = paged(rng, [1500] * 4, 24, PAGE_SIZE, WIDTH)
     q, pages = queries(rng, 4, heads), pages.astype(jnp.bfloat16)
+    zeros = np.zeros(4, np.int32)
+    greedy = zeros.astype(np.float32), zeros, np.ones(4, np.float32), np.zeros((4, 2), np.uint32), zeros
+    attend = jax.jit(lambda q, pages, table, *draw: decode(q, pages, table, sample(*draw)[0]))
 
-    @jax.jit
-    def rotations(q, pages, table, lengths):
-        outs = []
-        for _ in range(4):
-            outs.append(decode(q, pages, table, lengths))
-            table, lengths, _ = jax.lax.optimization_barrier((table, lengths, outs[-1]))
-            table, lengths = jnp.roll(table, -1, 0), jnp.roll(lengths, -1)
-        return outs
-
-    for turn, got in enumerate(rotations(q, pages, table, lengths)):
-        assert_close(got, q, pages, slots[turn:] + slots[:turn])
+    for lengths in rng.integers(1500, size=(6, 4)):
+        logits = (np.arange(100_000) == lengths[:, None]).astype(np.float32)
+        got = attend(*jax.device_put((q, pages, table, logits, *greedy)))
+        assert_close(got, q, pages, [own[:length] for own, length in zip(slots, lengths, strict=True)])

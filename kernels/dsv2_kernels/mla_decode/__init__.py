@@ -20,7 +20,7 @@ OPERATION = Operation[Signature](
         Signature("bfloat16", heads=20, latent=512, rope=64, page_size=64, scale=0.0625),  # GLM-4.7-Flash
         Signature("bfloat16", heads=9, latent=192, rope=192, page_size=64, scale=192**-0.5),  # The default model
     ),
-    candidates=(WGMMA.candidate("MlaDecode"), MMA.candidate("MlaDecode"), PALLAS_TPU, XLA),
+    candidates=(WGMMA.candidate, MMA.candidate, PALLAS_TPU, XLA),
 )
 
 

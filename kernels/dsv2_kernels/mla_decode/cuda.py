@@ -1,6 +1,5 @@
 """The CUDA candidates. mma.cu and wgmma.cu describe their tilings; `sparse_mla` runs on the same two kernels."""
 
-import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,8 +29,8 @@ class Kernel:
 
     @property
     def custom_call(self) -> CustomCall:
-        source = Path(__file__).with_name(f"{self.name}.cu")
-        return CustomCall(source, (f"MlaDecode{self.name.title()}", f"SparseMla{self.name.title()}"))
+        symbols = f"Attend{self.name.title()}", f"Merge{self.name.title()}"
+        return CustomCall(Path(__file__).with_name(f"{self.name}.cu"), symbols)
 
     def accepts(self, signature: Signature) -> str | None:
         if signature.dtype != "bfloat16":
@@ -50,39 +49,48 @@ class Kernel:
     def shared_memory(self, signature: Signature, stages: int | None = None) -> int:
         return self.spare_bytes + (stages or self.stages[0]) * self.tile_rows * signature.width * 2
 
-    def call(
+    def run(
         self,
-        operation: str,
         target: Target,
         signature: Signature,
         q: Float[Array, "batch heads width"],
         pages: Float[Array, "pages page_size width"],
-        *tables: Int[Array, "batch ..."],
+        table: Int[Array, "batch entries"],
+        lengths: Int[Array, " batch"] | None = None,
     ) -> Float[Array, "batch heads latent"]:
+        """Without `lengths`, the table's entries are slots and not pages."""
         device, heads = target.device, signature.heads
+        attend, merge = map(target.ffi, self.custom_call.symbols)
         stages = max(
             (n for n in self.stages if self.shared_memory(signature, n) <= (device.shared_memory or 0)),
             default=self.stages[0],
         )
         # A worker is one block for each group of heads, and every block has a multiprocessor to itself.
-        workers = max((device.cores or 1) // math.ceil(heads / self.block_heads), 1)
+        groups = math.ceil(heads / self.block_heads)
+        workers = max((device.cores or 1) // groups, 1)
+        # Dealing many sparse queries in turn evens out a prompt whose first tokens have few slots, and needs no merge.
+        split = lengths is not None or len(q) < 8 * workers
+
         results = (
             jax.ShapeDtypeStruct((len(q), heads, signature.latent), q.dtype),
             jax.ShapeDtypeStruct((2 * workers, heads, signature.latent), jnp.float32),
             jax.ShapeDtypeStruct((2 * workers, heads), jnp.float32),
             jax.ShapeDtypeStruct((2 * workers, 4), jnp.int32),
         )
-        attend = jax.ffi.ffi_call(target.ffi(operation + self.name.title()), results)
-        return attend(q, pages, *tables, scale=np.float32(signature.scale), stages=np.int32(stages))[0]
+        operands = (q, pages, table) if lengths is None else (q, pages, table, lengths)
+        out, *parts = jax.ffi.ffi_call(attend, results)(
+            *operands, scale=np.float32(signature.scale), stages=np.int32(stages), split=split
+        )
+        if not split:
+            return out
+        # In a short step the merge keeps to one block a multiprocessor, which leaves room for later kernels to start.
+        blocks = 1 if heads <= 16 and len(q) <= 4 else 4 * groups
+        return jax.ffi.ffi_call(merge, results[0], input_output_aliases={0: 0})(out, *parts, blocks=np.int32(blocks))
 
-    def candidate(self, operation: str) -> Candidate[Signature]:
+    @property
+    def candidate(self) -> Candidate[Signature]:
         return Candidate(
-            f"cuda_{self.name}",
-            functools.partial(self.call, operation),
-            self.requires,
-            self.accepts,
-            self.shared_memory,
-            self.custom_call,
+            f"cuda_{self.name}", self.run, self.requires, self.accepts, self.shared_memory, self.custom_call
         )
 
 

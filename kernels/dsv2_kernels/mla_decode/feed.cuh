@@ -20,7 +20,7 @@ struct Destination {
 struct alignas(16) Message {
   enum Kind { kRows, kQueries, kEnd } kind;
   union {
-    uint2 seen; // kRows: a bit for each row.
+    uint2 seen;            // kRows: a bit for each row.
     Destination finished;  // Otherwise: the segment before this stage is complete.
   };
 };
@@ -37,10 +37,8 @@ struct Ring {
 
 struct Cursor {
   int stage = 0, parity = 0;
-  int n = 0;  // TRACE
 
   __device__ void advance(int stages) {
-    ++n;  // TRACE
     if (++stage == stages) stage = 0, parity ^= 1;
   }
 };
@@ -83,65 +81,77 @@ __device__ inline void copy_tile(const Problem& p, uint32_t stage, const int* sl
   }
 }
 
-// What the first two stages were filled with before the schedule was known.
+// Whether the first two stages already hold a worker's first queries and tile, and if so which those are.
 struct Guess {
-  int sequence = -1, slot = -1;
+  bool right = false;
+  Segment segment{};
+  int entry = -1;
 };
 
-// Works out the first tile while the previous kernel still runs, so that its copies start the moment that kernel ends.
-// If that kernel was writing the lengths or the table, the guess is wrong, and `feed` fills the stages again.
+// Waits for the inputs and returns this worker's share. A small batch is mostly latency, so its first tile is worked
+// out while the previous kernel still runs, and copied the moment that kernel ends. If that kernel was writing the
+// lengths or the table, the guess is wrong, and the stages are filled again.
 template <class Tiling>
-__device__ inline Guess start_on_a_guess(const Problem& p, uint32_t buffers) {
-  static_assert(Tiling::kRows == 32);
-  const Schedule<Tiling, true> schedule{p};
-  const Share share = schedule.share_of(blockIdx.y);
-  if (!schedule.reaches(share)) return {};
-  const Segment segment = schedule.first_segment(share, blockIdx.y);
-  const int position = segment.first_tile * Tiling::kRows + lane_index();
-  const int slot = schedule.slot(schedule.entry(segment, position), position);
-  for (int line = warp_index() % 4; slot >= 0 && line < Tiling::kWidth / 64; line += 4) {
-    prefetch_line(p.pages + int64_t{slot} * Tiling::kWidth + 64 * line);
+__device__ inline Share start(const Problem& p, uint32_t buffers, Guess& guess) {
+  if (Tiling::kGuess && p.batch <= 32) {
+    const Schedule<Tiling, HeldLengths> early{p, HeldLengths::read(p)};
+    const Share share = early.share_of(blockIdx.y);
+    const bool busy = early.reaches(share);
+    const int* entry = nullptr;
+    int slots[2] = {-1, -1};
+    if (busy) {
+      const Segment segment = guess.segment = early.first_segment(share, blockIdx.y);
+      const int position = segment.first_tile * Tiling::kRows + lane_index();
+      if (position < segment.length) guess.entry = __ldcg(entry = early.entry_address(segment, position));
+      slots[0] = early.slot(guess.entry, position);
+      for (int line = warp_index() % 4; slots[0] >= 0 && line < Tiling::kWidth / 64; line += 4) {
+        prefetch_line(p.pages + int64_t{slots[0]} * Tiling::kWidth + 64 * line);
+      }
+    }
+    wait_for_inputs();
+    // Loads return in order, so these two go ahead of the copies.
+    const int true_length = HeldLengths::holds_one(p) ? p.lengths[lane_index()] : 0, true_entry = entry ? *entry : -1;
+    if (busy) {
+      copy_queries<Tiling>(p, buffers, share.sequence);
+      copy_tile<Tiling>(p, buffers + Tiling::kStageBytes, slots);
+    }
+    guess.right = __all_sync(kAllLanes, true_length == early.lengths.own && true_entry == guess.entry);
+    if (guess.right) return share;
+    wait_for_copies();  // Or the wrong rows might land on top of the right ones.
   }
-  T(0, 5);
   wait_for_inputs();
-  T(0, 3);
-#ifndef NOL1
-  if (position < segment.length) prefetch_to_l1(schedule.entry_address(segment, position));
-#endif
-  copy_queries<Tiling>(p, buffers, segment.sequence);
-  copy_tile<Tiling>(p, buffers + Tiling::kStageBytes, &slot);
-  T(0, 6);
-  return {segment.sequence, slot};
+  return Schedule<Tiling>{p, {p}}.share_of(blockIdx.y);
+}
+
+// Asks L2 for four heads of a sequence's queries. Workers that move in step would otherwise all wait for theirs at
+// once.
+template <class Tiling>
+__device__ inline void prefetch_queries(const Problem& p, int sequence, int group) {
+  const int row = 4 * group + warp_index() % 4, head = blockIdx.x * Tiling::kHeads + row;
+  if (row < Tiling::kHeads && head < p.heads && lane_index() < Tiling::kWidth / 64) {
+    prefetch_line(p.q + int64_t{sequence * p.heads + head} * Tiling::kWidth + 64 * lane_index());
+  }
 }
 
 // The block's worker is blockIdx.y, and its heads start at blockIdx.x * kHeads.
 template <class Tiling>
 __device__ inline void feed(const Problem& p, Ring& ring, uint32_t buffers, int stages) {
   constexpr int kRows = Tiling::kRows, kWords = kRows / 32;
+  static_assert(!Tiling::kGuess || kWords == 1);
   Guess guess;
-  if constexpr (Tiling::kGuess) guess = start_on_a_guess<Tiling>(p, buffers);
-  wait_for_inputs();
-
-  const Schedule<Tiling> schedule{p};
+  Share share = start<Tiling>(p, buffers, guess);
+  const Schedule<Tiling> schedule{p, {p}};
   const bool leader = threadIdx.x % kProducers == 0;
   Cursor cursor;
-  int sent = 0;
   Destination finished{-1, kWhole};
 
   const auto send = [&](Message message, bool guessed, auto copy) {
-    if (kRows == 32) { T(4, cursor.stage); }
     ring.empty[cursor.stage].wait(cursor.parity ^ 1);
-    if (kRows == 64) { T(cursor.n - 20, 8); }
     if (leader) ring.message[cursor.stage] = message;
     ring.full[cursor.stage].arrive_if(leader);
-    if (!Tiling::kGuess || !guessed) {
-      if (Tiling::kGuess && sent < 2) wait_for_copies();  // A wrong guess must not land on top of the right rows.
-      copy(buffers + cursor.stage * Tiling::kStageBytes);
-    }
+    if (!guessed) copy(buffers + cursor.stage * Tiling::kStageBytes);
     ring.full[cursor.stage].arrive_when_copies_land();
-    if (kRows == 32) { T(5, cursor.stage); } else { T(cursor.n - 20, 9); }
     cursor.advance(stages);
-    ++sent;
   };
   const auto boundary = [&](Message::Kind kind) {
     Message message{kind};
@@ -149,16 +159,17 @@ __device__ inline void feed(const Problem& p, Ring& ring, uint32_t buffers, int 
     return message;
   };
 
-  for (Share share = schedule.share_of(blockIdx.y); schedule.reaches(share);) {
-    const Segment segment = schedule.first_segment(share, blockIdx.y);
+  while (schedule.reaches(share)) {
+    const Segment segment = guess.right ? guess.segment : schedule.first_segment(share, blockIdx.y);
     share = schedule.after(share, segment);
     int entries[kWords];  // Read a tile ahead, so that a free stage never waits for the table.
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
-      entries[word] = schedule.entry(segment, segment.first_tile * kRows + 32 * word + lane_index());
+      const int position = segment.first_tile * kRows + 32 * word + lane_index();
+      entries[word] = guess.right ? guess.entry : schedule.entry(segment, position);
     }
 
-    send(boundary(Message::kQueries), sent == 0 && segment.sequence == guess.sequence,
+    send(boundary(Message::kQueries), guess.right,
          [&](uint32_t stage) { copy_queries<Tiling>(p, stage, segment.sequence); });
     finished = {segment.sequence, segment.part};
 
@@ -173,12 +184,18 @@ __device__ inline void feed(const Problem& p, Ring& ring, uint32_t buffers, int 
         entries[word] = schedule.entry(segment, position + kRows);
         seen[word] = __ballot_sync(kAllLanes, slots[word] >= 0);
       }
-      if (!(seen[0] | seen[1])) continue;
-      send({Message::kRows, {{seen[0], seen[1]}}}, Tiling::kGuess && sent == 1 && __all_sync(kAllLanes, slots[0] == guess.slot),
-           [&](uint32_t stage) { copy_tile<Tiling>(p, stage, slots); });
+      if (seen[0] | seen[1]) {
+        send({Message::kRows, {{seen[0], seen[1]}}}, guess.right,
+             [&](uint32_t stage) { copy_tile<Tiling>(p, stage, slots); });
+      } else if (guess.right) {
+        wait_for_copies();  // The guessed tile is empty, and something else will go in its stage.
+      }
+      guess.right = false;
+      if (schedule.reaches(share)) prefetch_queries<Tiling>(p, share.sequence, segment.end_tile - 1 - tile);
     }
   }
-  send(boundary(Message::kEnd), true, [](uint32_t) {});
+  send(boundary(Message::kEnd), false, [](uint32_t) {});
+  if (p.split && blockIdx.x == 0 && warp_index() % 4 < 2) schedule.describe_part(blockIdx.y, warp_index() % 2);
   wait_for_copies();
 }
 

@@ -17,7 +17,8 @@ template <int kLatent, int kLoads>
 __device__ void merge_items(const Problem& p, Sharing sharing, unsigned shift) {
   const unsigned parts = sharing.workers, items = p.heads * (kLatent / 4), warp_items = 32 >> shift;
   const unsigned way = lane_index() >> (5 - shift), part_warps = gridDim.x * (kMergeThreads / 32);
-  const unsigned warp = (blockIdx.y - sharing.first_worker) * part_warps + blockIdx.x * (kMergeThreads / 32) + warp_index();
+  const unsigned warp =
+      (blockIdx.y - sharing.first_worker) * part_warps + blockIdx.x * (kMergeThreads / 32) + warp_index();
 
 #pragma unroll 1
   for (unsigned base = warp * warp_items; base < items; base += parts * part_warps * warp_items) {
@@ -72,15 +73,12 @@ __device__ void merge_items(const Problem& p, Sharing sharing, unsigned shift) {
 template <int kLatent>
 __global__ void __launch_bounds__(kMergeThreads, 4) merge_parts(const __grid_constant__ Problem p) {
   let_next_start();
-  TM(6, 0);
   wait_for_inputs();
-  TM(6, 1);
   const Sharing joined = p.sharing[part_index(blockIdx.y, false)], opened = p.sharing[part_index(blockIdx.y, true)];
 #pragma unroll 1
   for (int opens = 0; opens < 2; ++opens) {
     const Sharing sharing = opens ? opened : joined;
     if (sharing.workers == 0) continue;
-    TM(6, 2);
     const int lanes = sharing.workers * gridDim.x * kMergeThreads, items = p.heads * (kLatent / 4);
     const int shift = (lanes >= 2 * items) + (lanes >= 4 * items) + (lanes >= 8 * items) + (lanes >= 16 * items);
     if (sharing.workers <= 3 << shift) {
@@ -89,7 +87,6 @@ __global__ void __launch_bounds__(kMergeThreads, 4) merge_parts(const __grid_con
       merge_items<kLatent, 9>(p, sharing, shift);
     }
   }
-  TM(6, 3);
 }
 
 }  // namespace dsv2::mla

@@ -9,28 +9,34 @@
 
 namespace dsv2::mla {
 
-#ifndef OVERHEAD
-#define OVERHEAD 1
-#endif
-#ifndef HINT
-#define HINT 1
-#endif
-#ifndef ONCE
-#define ONCE 0
-#endif
-
 template <int kLatentWidth, int kRopeWidth>
 struct Narrow {
-  static constexpr int kHeads = 16, kRows = 32, kOverhead = OVERHEAD, kSplitCost = 4;
+  static constexpr int kHeads = 16, kRows = 32, kOverhead = 1, kSplitCost = 4;
   static constexpr int kLatent = kLatentWidth, kWidth = kLatentWidth + kRopeWidth;
   static constexpr int kStageBytes = kRows * kWidth * 2;
-  static constexpr bool kGuess = HINT, kReadOnce = ONCE;
+  static constexpr bool kGuess = true, kReadOnce = true;
 };
 
 struct alignas(128) NarrowShared {
   float4 scores[4][4][32];  // [warp][8 cache rows][lane]
   Ring ring;
 };
+
+template <int kCount>
+__device__ void store_whole(const Problem& p, int sequence, int first_head, int first_column, const float (&o)[kCount],
+                            float2 inverse) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int head = first_head + lane_index() / 4 + 8 * half;
+    if (head >= p.heads) continue;
+    uint32_t* row = reinterpret_cast<uint32_t*>(p.out + (int64_t{sequence} * p.heads + head) * p.latent + first_column);
+    const float factor = half ? inverse.y : inverse.x;
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      row[i + lane_index() % 4] = pack(o[i + 2 * half] * factor, o[i + 2 * half + 1] * factor);
+    }
+  }
+}
 
 template <class Tiling>
 __device__ void consume(const Problem& p, NarrowShared& shared, uint32_t buffers, int warp) {
@@ -45,7 +51,6 @@ __device__ void consume(const Problem& p, NarrowShared& shared, uint32_t buffers
   Softmax softmax;
   for (Cursor cursor;; cursor.advance(p.stages)) {
     shared.ring.full[cursor.stage].wait(cursor.parity);
-    T(1, cursor.stage);
     const Message message = shared.ring.message[cursor.stage];
     const uint32_t stage = buffers + cursor.stage * Tiling::kStageBytes;
 
@@ -57,9 +62,13 @@ __device__ void consume(const Problem& p, NarrowShared& shared, uint32_t buffers
       }
       if (message.finished.sequence >= 0) {
         const float2 inverse = softmax.finish(p, message.finished, first_head, warp == 0);
-        store_output(p, message.finished, first_head, warp * kValueSteps * 16, o, inverse);
+        const auto [sequence, part] = message.finished;
+        if (part == kWhole) {
+          store_whole(p, sequence, first_head, warp * kValueSteps * 16, o, inverse);
+        } else {
+          store_part(p, part, first_head, warp * kValueSteps * 16, o, inverse);
+        }
       }
-      T(2, cursor.stage);
       if (message.kind == Message::kEnd) return;
       softmax = {};
 #pragma unroll
@@ -78,7 +87,6 @@ __device__ void consume(const Problem& p, NarrowShared& shared, uint32_t buffers
         mma_16x8(s + 8 * half + 4, q[step], keys + 2);
       }
     }
-    T(3, 0);
     sync_scorers();  // The last tile's scores have been read.
 #pragma unroll
     for (int i = 0; i < 4; ++i) shared.scores[warp][i][lane] = {s[4 * i], s[4 * i + 1], s[4 * i + 2], s[4 * i + 3]};
@@ -91,11 +99,9 @@ __device__ void consume(const Problem& p, NarrowShared& shared, uint32_t buffers
       s[4 * i + 2] = (a.z + b.z) + (c.z + d.z), s[4 * i + 3] = (a.w + b.w) + (c.w + d.w);
     }
 
-    T(3, 1);
     uint32_t weights[2][4];
-    const auto keep = [&](int step, const uint32_t(&w)[4]) { memcpy(weights[step], w, sizeof(w)); };
+    const auto keep = [&](int step, const uint32_t (&w)[4]) { memcpy(weights[step], w, sizeof(w)); };
     shrink(o, softmax.add(s, message.seen, p.scale, keep));
-    T(3, 2);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -121,12 +127,8 @@ __global__ void __launch_bounds__(256) attend_narrow(const __grid_constant__ Pro
   if (threadIdx.x < p.stages) shared.ring.init(threadIdx.x, 4);
   __syncthreads();
 
-  T(0, warp < 4 ? 0 : 1);
   if (warp >= 4) return feed<Tiling>(p, shared.ring, buffers, p.stages);
   wait_for_inputs();
-  T(0, 2);
-  if (p.split && blockIdx.x == 0 && warp < 2) Schedule<Tiling>{p}.describe_part(blockIdx.y, warp);
-  T(0, 4);
   consume<Tiling>(p, shared, buffers, warp);
 }
 
@@ -136,11 +138,11 @@ ffi::Error launch_narrow(Queue& queue, const Problem& p) {
   return launch_attention<Tiling>(queue, attend_narrow<Tiling>, 256, shared_bytes, p);
 }
 
-ffi::Error run_mma(Queue& queue, const Problem& p) {
+ffi::Error attend_mma(Queue& queue, const Problem& p) {
   return p.latent == 512 ? launch_narrow<Narrow<512, 64>>(queue, p) : launch_narrow<Narrow<192, 192>>(queue, p);
 }
 
-DSV2_ATTENTION_HANDLER(MlaDecodeMma, run_mma);
-DSV2_ATTENTION_HANDLER(SparseMlaMma, run_mma);
+DSV2_ATTENTION_HANDLER(AttendMma, attend_mma);
+DSV2_MERGE_HANDLER(MergeMma);
 
 }  // namespace dsv2::mla

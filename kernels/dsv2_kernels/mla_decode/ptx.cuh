@@ -3,15 +3,6 @@
 
 #include "../cuda/common.cuh"
 
-#ifdef TRACE
-extern "C" { __device__ unsigned trace[16 * 16]; }
-__device__ inline unsigned now() { unsigned t = 0; if (TRACE == 2) asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t) :: "memory"); return TRACE == 1 ? unsigned(clock()) : t; }
-#define T(row, col) if (threadIdx.x % 128 == 0 && blockIdx.x == 0 && blockIdx.y == 5 && unsigned(row) < 16) trace[(row) * 16 + (col)] = now()
-#define TM(row, col) if (TRACE == 2 && threadIdx.x == 0 && blockIdx.x == 0 && blockIdx.y == 10) trace[(row) * 16 + (col)] = now()
-#else
-#define T(row, col)
-#define TM(row, col)
-#endif
 namespace dsv2::mla {
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -76,31 +67,24 @@ struct Barrier {
   }
 };
 
-// Starts a copy of 16 bytes, or of zeros without touching `source`.
-#ifndef LINE
-#define LINE ""
-#else
-#undef LINE
-#define LINE ".L2::256B"
-#endif
+// Starts a copy of 16 bytes, or of zeros without touching `source`. Data read `kOnce` is the first to leave L2.
 template <bool kOnce>
 __device__ inline void copy_or_zero(uint32_t destination, const void* source, bool zero) {
   if constexpr (kOnce) {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint" LINE " [%0], [%1], 16, p, %3; }"
-                 :
-                 : "r"(destination), "l"(source), "r"(int{zero}), "l"(policy)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }"
+        :
+        : "r"(destination), "l"(source), "r"(int{zero}), "l"(policy)
+        : "memory");
   } else {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global" LINE " [%0], [%1], 16, p; }"
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
                  :
                  : "r"(destination), "l"(source), "r"(int{zero})
                  : "memory");
   }
 }
-
-__device__ inline void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory"); }
 
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -15,14 +15,14 @@ struct alignas(16) Sharing {
 };
 
 struct Problem {
-  const bf16* q;      // [batch, heads, width]
-  const bf16* pages;  // [page_count << page_shift, width]
-  const int* table;            // [batch, table_width]
-  const int* lengths;          // [batch], or null if every sequence fills its row of the table
-  bf16* out;          // [batch, heads, latent]
-  float* part_out;             // [2 * workers, heads, latent]: results over a part of a sequence
-  float* part_lse;             // [2 * workers, heads], in base 2
-  Sharing* sharing;  // [2 * workers]
+  const bf16* q;       // [batch, heads, width]
+  const bf16* pages;   // [page_count << page_shift, width]
+  const int* table;    // [batch, table_width]
+  const int* lengths;  // [batch], or null if every sequence fills its row of the table
+  bf16* out;           // [batch, heads, latent]
+  float* part_out;     // [2 * workers, heads, latent]: results over a part of a sequence
+  float* part_lse;     // [2 * workers, heads], in base 2
+  Sharing* sharing;    // [2 * workers]
   int batch, heads, latent, table_width, page_count, page_shift;
   int capacity;  // The rows that a row of the table covers.
   int workers, stages;
@@ -49,24 +49,42 @@ struct Place {
   int sequence, first;
 };
 
-// `Tiling` gives kRows, a tile's rows, and two costs in tiles: kOverhead, of starting and finishing a sequence, and
-// kSplitCost, of storing and merging parts.
-// A `kHint` schedule reads past L1, so that it may run while the kernel that writes the lengths is still running.
-// All lanes of a warp call every method together.
-template <class Tiling, bool kHint = false>
-struct Schedule {
+// The lengths, read when they are needed.
+struct StoredLengths {
   const Problem& p;
 
-  __device__ static int read(const int* address) { return kHint ? __ldcg(address) : __ldca(address); }
+  __device__ int operator()(int sequence) const { return p.lengths[sequence]; }
+};
+
+// The lengths of up to 32 sequences as they were at one moment, one in each lane.
+struct HeldLengths {
+  int own;
+
+  __device__ static bool holds_one(const Problem& p) { return p.lengths && lane_index() < p.batch; }
+
+  // Reads past L1, which must not keep a value that an earlier kernel is about to overwrite.
+  __device__ static HeldLengths read(const Problem& p) { return {holds_one(p) ? __ldcg(p.lengths + lane_index()) : 0}; }
+
+  __device__ int operator()(int sequence) const { return __shfl_sync(kAllLanes, own, sequence); }
+};
+
+// `Tiling` gives kRows, a tile's rows, and two costs in tiles: kOverhead, of starting and finishing a sequence, and
+// kSplitCost, of storing and merging parts.
+// All lanes of a warp call every method together.
+template <class Tiling, class Lengths = StoredLengths>
+struct Schedule {
+  const Problem& p;
+  Lengths lengths;
+
+  __device__ int length(int sequence) const {
+    return p.lengths ? min(max(lengths(sequence), 0), p.capacity) : p.capacity;
+  }
 
   __device__ static int tiles(int length) { return max(length - 1, 0) / Tiling::kRows + 1; }
 
-  __device__ int length(int sequence) const {
-    return p.lengths ? min(max(read(p.lengths + sequence), 0), p.capacity) : p.capacity;
-  }
-
   __device__ int cost(int sequence) const {
-    return sequence < p.batch ? Tiling::kOverhead + tiles(length(sequence)) : 0;
+    const int rows = length(min(sequence, p.batch - 1));
+    return sequence < p.batch ? Tiling::kOverhead + tiles(rows) : 0;
   }
 
   __device__ int share_size() const {
@@ -108,7 +126,7 @@ struct Schedule {
 
   // The table's entry for a position, or -1.
   __device__ int entry(const Segment& segment, int position) const {
-    return unsigned(position) < unsigned(segment.length) ? read(entry_address(segment, position)) : -1;
+    return unsigned(position) < unsigned(segment.length) ? *entry_address(segment, position) : -1;
   }
 
   // The cache row of a position, or -1. An entry that names no page is never followed.

@@ -95,33 +95,17 @@ __device__ inline void shrink(float (&o)[kCount], float2 decay) {
 
 // A part keeps each group of 16 columns in the order in which lanes hold them: 0 1 8 9, 2 3 10 11, and so on.
 template <int kCount>
-__device__ inline void store_output(const Problem& p, Destination to, int first_head, int first_column,
-                                    const float (&o)[kCount], float2 inverse) {
-  const int lane = lane_index();
+__device__ inline void store_part(const Problem& p, int part, int first_head, int first_column,
+                                  const float (&o)[kCount], float2 inverse) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int head = first_head + lane / 4 + 8 * half;
-    const float factor = half ? inverse.y : inverse.x;
-    const float* own = o + 2 * half;
-    if (to.part != kWhole) {
-      float4* row = reinterpret_cast<float4*>(p.part_out + (to.part * p.heads + head) * p.latent + first_column);
+    const int head = first_head + lane_index() / 4 + 8 * half;
+    if (head >= p.heads) continue;
+    float4* row = reinterpret_cast<float4*>(p.part_out + (part * p.heads + head) * p.latent + first_column);
+    const float factor = half ? inverse.y : inverse.x, *own = o + 2 * half;
 #pragma unroll
-      for (int i = 0; i < kCount; i += 8) {
-        const float4 values{own[i] * factor, own[i + 1] * factor, own[i + 4] * factor, own[i + 5] * factor};
-        if (head < p.heads) row[i / 2 + lane % 4] = values;
-      }
-    } else {
-      // Neighbouring lanes trade a pair of columns, so that four lanes fill a whole 32-byte sector.
-      const bool odd = lane % 2;
-      uint2* row = reinterpret_cast<uint2*>(p.out + (int64_t{to.sequence} * p.heads + head) * p.latent + first_column);
-      row += 2 * odd + lane % 4 / 2;
-#pragma unroll
-      for (int i = 0; i < kCount; i += 8) {
-        const uint32_t low = pack(own[i] * factor, own[i + 1] * factor);
-        const uint32_t high = pack(own[i + 4] * factor, own[i + 5] * factor);
-        const uint32_t traded = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
-        if (head < p.heads) row[i / 2] = odd ? uint2{traded, high} : uint2{low, traded};
-      }
+    for (int i = 0; i < kCount; i += 8) {
+      row[i / 2 + lane_index() % 4] = {own[i] * factor, own[i + 1] * factor, own[i + 4] * factor, own[i + 5] * factor};
     }
   }
 }

@@ -1,12 +1,13 @@
 // Absorbed attention for 64 heads a block, with wgmma: bound by the tensor cores.
 //
-// A tile is 64 cache rows. The output, 64 x 512 in float32, fills two warpgroups' registers, so a third computes the
-// scores and the softmax, and a fourth is the producer. The scorer keeps the queries' latent part in registers. That
-// halves its traffic to shared memory and leaves room for three stages: one loading, one being scored, one being summed.
-// A tile's weights take the place of its rope keys, which nobody needs again.
+// A tile is 64 cache rows, and a block is three warpgroups: the producer, the scorer and the summer. The scorer keeps
+// nearly all of the queries in registers. That halves its reads of shared memory and leaves room for three stages: one
+// loading, one being scored and one being summed. It writes a tile's weights over that tile's rope keys, which nobody
+// needs again. The summer's registers hold 448 of the output's columns, and the scorer takes the other 64: with the 26
+// registers that wgmma cannot use in each warpgroup, that is the whole register file.
 //
-// The scorer hands a tile over only when most of the next tile's scores are under way. The tensor cores then work on
-// the values during the next softmax; handed over at once, both products would finish together and leave them idle.
+// The scorer hands a tile over only once the next tile's scores are under way. The tensor cores then work on the values
+// during the next softmax; handed over at once, both products would finish together and leave them idle.
 
 #include "launch.cuh"
 #include "softmax.cuh"
@@ -14,25 +15,14 @@
 
 namespace dsv2::mla {
 
-#ifndef OVERHEAD
-#define OVERHEAD 2
-#endif
-#ifndef ONCE
-#define ONCE 0
-#endif
-#ifndef HANDOVER
-#define HANDOVER 35
-#endif
-
 struct Wide {
-  static constexpr int kHeads = 64, kRows = 64, kOverhead = OVERHEAD, kSplitCost = 10;
+  static constexpr int kHeads = 64, kRows = 64, kOverhead = 2, kSplitCost = 10;
   static constexpr int kLatent = 512, kWidth = 576, kStageBytes = 9 * kBlockBytes;
-  static constexpr bool kGuess = false, kReadOnce = ONCE;
+  static constexpr bool kGuess = false, kReadOnce = false;  // The block for the next 64 heads reads the same rows.
 };
 
 constexpr int kStages = 3, kRopeOffset = 8 * kBlockBytes;
-constexpr int kHeldSteps = 31;      // Of the queries' 36 steps of 16 columns, those that stay in registers.
-constexpr int kHandOverStep = HANDOVER;
+constexpr int kHeldSteps = 31;  // Of the queries' 36 steps of 16 columns, those that stay in registers.
 constexpr int kSummerColumns = 448;
 
 struct WideShared {
@@ -59,27 +49,20 @@ __device__ void take_queries(WideShared& shared, int stage, uint32_t (&q)[kHeldS
       queries[chunk_offset<64>(thread / 16 * 8 + thread % 8, 2 * kHeldSteps + thread / 8 % 2) / 16];
 #pragma unroll
   for (int step = 0; step < kHeldSteps; ++step) load_matrices(q[step], shared_address(queries) + fragment_offset(step));
-  fence_for_wgmma();
+  fence_for_async();
   sync_scorers();
 }
 
-// Starts a tile's scores, and calls `midway` when most of them are under way.
-template <class Midway>
-__device__ void start_scores(WideShared& shared, int stage, const uint32_t (&q)[kHeldSteps][4], float (&s)[32],
-                             Midway midway) {
+__device__ void start_scores(WideShared& shared, int stage, const uint32_t (&q)[kHeldSteps][4], float (&s)[32]) {
   const Operand keys = Operand::swizzled(shared_address(shared.stages[stage]));
   const Operand query_rope = Operand::swizzled(shared_address(shared.query_rope));
-  if (kHandOverStep < 0) midway();
 #pragma unroll
   for (int step = 0; step < kHeldSteps; ++step) {
     wgmma_64(s, q[step], keys.columns(step), step > 0);
-    if (step == kHandOverStep) midway();
   }
-  if (kHandOverStep == 31) midway();
   wgmma_64<false>(s, Operand::plain(shared_address(shared.query_last_step)), keys.columns(kHeldSteps));
 #pragma unroll
   for (int step = 0; step < 4; ++step) wgmma_64<false>(s, query_rope.columns(step), keys.columns(32 + step));
-  if (kHandOverStep > 31) midway();
 }
 
 // Starts the scorer's own columns of a tile's output.
@@ -97,36 +80,34 @@ __device__ void score_tiles(const Problem& p, WideShared& shared, Cursor& cursor
   Ring& ring = shared.ring;
   const bool leader = threadIdx.x % 128 == 0;
   while (ring.full[cursor.stage].wait(cursor.parity), ring.message[cursor.stage].kind == Message::kRows) {
-    T(cursor.n - 20, 1);
     float s[32];
-    fence_for_wgmma();
+    fence_for_async();
     wgmma_begin(s);
-    start_scores(shared, cursor.stage, q, s, [] {});
+    start_scores(shared, cursor.stage, q, s);
     wgmma_finish(s);
 
     int stage;
     while (true) {
       stage = cursor.stage;
-      T(cursor.n - 20, 3);
       cursor.advance(kStages);
       sync_scorers();  // Every warp is done with the rope keys.
-      const float2 decay = softmax.add(s, ring.message[stage].seen, p.scale, [&](int step, const uint32_t(&weights)[4]) {
-        store_matrices(shared_address(shared.stages[stage]) + fragment_offset(32 + step), weights);
-      });
+      const float2 decay =
+          softmax.add(s, ring.message[stage].seen, p.scale, [&](int step, const uint32_t (&weights)[4]) {
+            store_matrices(shared_address(shared.stages[stage]) + fragment_offset(32 + step), weights);
+          });
       shared.factors[stage][threadIdx.x % 128 / 4] = decay;
       shrink(o, decay);
       const bool next_is_ready =
           ring.full[cursor.stage].passed(cursor.parity) && ring.message[cursor.stage].kind == Message::kRows;
-      fence_for_wgmma();
-      T(cursor.n - 21, 4);
+      fence_for_async();
       // Holding a tile back while the next is still loading would only delay the load after it.
       if (!sync_scorers_and(next_is_ready)) break;
 
-      T(cursor.n - 20, 2);
       float next[32];
       wgmma_begin(o, next);
       start_values(shared, stage, o);
-      start_scores(shared, cursor.stage, q, next, [&] { shared.scored[stage].arrive_if(leader); });
+      start_scores(shared, cursor.stage, q, next);
+      shared.scored[stage].arrive_if(leader);
       wgmma_finish(o, next);
 #pragma unroll
       for (int i = 0; i < 32; ++i) s[i] = next[i];
@@ -141,6 +122,27 @@ __device__ void score_tiles(const Problem& p, WideShared& shared, Cursor& cursor
   }
 }
 
+// A whole sequence's output leaves through the boundary's stage, in rows padded against bank conflicts. Stores from
+// registers would hold the summer up for three tiles' time.
+constexpr int kOutputPitch = 2 * Wide::kLatent + 16;
+
+template <int kCount>
+__device__ void stage_output(uint32_t stage, int first_column, const float (&o)[kCount], float2 inverse) {
+  const int thread = threadIdx.x % 128;
+  const uint32_t row = stage + (thread / 32 * 16 + thread % 16) * kOutputPitch + thread / 16 % 2 * 16;
+#pragma unroll
+  for (int i = 0; i < kCount; i += 8) {
+    uint32_t values[4];
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      const float factor = pair % 2 ? inverse.y : inverse.x;
+      values[pair] = pack(o[i + 2 * pair] * factor, o[i + 2 * pair + 1] * factor);
+    }
+    store_matrices(row + 2 * first_column + 4 * i, values);
+  }
+  fence_for_async();
+}
+
 __device__ void score(const Problem& p, WideShared& shared, int warp) {
   const int first_head = blockIdx.x * Wide::kHeads + 16 * warp;
   Cursor cursor;
@@ -151,13 +153,15 @@ __device__ void score(const Problem& p, WideShared& shared, int warp) {
     const Message boundary = shared.ring.message[cursor.stage];
     const float2 inverse = softmax.finish(p, boundary.finished, first_head, true);
     shared.factors[cursor.stage][threadIdx.x % 128 / 4] = inverse;
-    sync_scorers();
-    shared.scored[cursor.stage].arrive_if(threadIdx.x % 128 == 0);
-    if (boundary.finished.sequence >= 0) store_output(p, boundary.finished, first_head, kSummerColumns, o, inverse);
-    if (boundary.kind == Message::kEnd) return;
-
     uint32_t q[kHeldSteps][4];
-    take_queries(shared, cursor.stage, q);
+    take_queries(shared, cursor.stage, q);  // After the last segment these are stale rows, and go unused.
+    if (boundary.finished.part == kWhole) {
+      stage_output(shared_address(shared.stages[cursor.stage]), kSummerColumns, o, inverse);
+      sync_scorers();
+    }
+    shared.scored[cursor.stage].arrive_if(threadIdx.x % 128 == 0);
+    if (boundary.finished.part != kWhole) store_part(p, boundary.finished.part, first_head, kSummerColumns, o, inverse);
+    if (boundary.kind == Message::kEnd) return;
     shared.ring.empty[cursor.stage].arrive_as_warp();
     cursor.advance(kStages);
     softmax = {};
@@ -175,18 +179,26 @@ __device__ void sum_values(const Problem& p, WideShared& shared, int warp) {
 
     if (shared.ring.message[cursor.stage].kind != Message::kRows) {
       const Message message = shared.ring.message[cursor.stage];
-      shared.ring.empty[cursor.stage].arrive_as_warp();
-      if (message.finished.sequence >= 0) {
-        store_output(p, message.finished, blockIdx.x * Wide::kHeads + 16 * warp, 0, o, factor);
+      const auto [sequence, part] = message.finished;
+      const int first_head = blockIdx.x * Wide::kHeads + 16 * warp;
+      if (sequence >= 0 && part == kWhole) {
+        const uint32_t stage = shared_address(shared.stages[cursor.stage]);
+        stage_output(stage, 0, o, factor);
+        __syncwarp();
+        if (lane_index() < min(16, p.heads - first_head)) {
+          bf16* row = p.out + (int64_t{sequence} * p.heads + first_head + lane_index()) * Wide::kLatent;
+          store_in_bulk(row, stage + (16 * warp + lane_index()) * kOutputPitch, 2 * Wide::kLatent);
+        }
+        wait_for_bulk_reads();
       }
-      T(cursor.n - 20, 7);
+      shared.ring.empty[cursor.stage].arrive_as_warp();
+      if (part != kWhole) store_part(p, part, first_head, 0, o, factor);
       if (message.kind == Message::kEnd) return;
 #pragma unroll
       for (int i = 0; i < kSummerColumns / 2; ++i) o[i] = 0;
       continue;
     }
 
-    T(cursor.n - 20, 5);
     shrink(o, factor);
     const Operand rows = Operand::swizzled(shared_address(shared.stages[cursor.stage])), weights = rows + kRopeOffset;
     wgmma_begin(o);
@@ -196,7 +208,6 @@ __device__ void sum_values(const Problem& p, WideShared& shared, int warp) {
       wgmma_192(o + 128, weights.columns(step), rows.columns(256 / 16).rows(step));
     }
     wgmma_finish(o);
-    T(cursor.n - 20, 6);
     shared.ring.empty[cursor.stage].arrive_as_warp();
   }
 }
@@ -221,16 +232,15 @@ __global__ void __launch_bounds__(384, 1) attend_wide(const __grid_constant__ Pr
     score(p, shared, warp % 4);
   } else {
     grow_registers<256>();
-    if (p.split && blockIdx.x == 0 && warp < 10) Schedule<Wide>{p}.describe_part(blockIdx.y, warp % 2);
     sum_values(p, shared, warp % 4);
   }
 }
 
-ffi::Error run_wgmma(Queue& queue, const Problem& p) {
+ffi::Error attend_wgmma(Queue& queue, const Problem& p) {
   return launch_attention<Wide>(queue, attend_wide, 384, sizeof(WideShared), p);
 }
 
-DSV2_ATTENTION_HANDLER(MlaDecodeWgmma, run_wgmma);
-DSV2_ATTENTION_HANDLER(SparseMlaWgmma, run_wgmma);
+DSV2_ATTENTION_HANDLER(AttendWgmma, attend_wgmma);
+DSV2_MERGE_HANDLER(MergeWgmma);
 
 }  // namespace dsv2::mla

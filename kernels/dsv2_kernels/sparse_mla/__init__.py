@@ -19,7 +19,7 @@ OPERATION = Operation[Signature](
         Signature("bfloat16", heads=64, latent=512, rope=64, page_size=64, scale=0.0625),  # GLM-5
         Signature("bfloat16", heads=16, latent=512, rope=64, page_size=64, scale=0.1352337789),  # An eighth of V3.2
     ),
-    candidates=(WGMMA.candidate("SparseMla"), MMA.candidate("SparseMla"), XLA),
+    candidates=(WGMMA.candidate, MMA.candidate, XLA),
 )
 
 
