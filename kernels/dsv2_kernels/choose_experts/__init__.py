@@ -39,7 +39,7 @@ def choose_experts(
     eps: float = 1e-6,
     live: Bool[Array, " tokens"] | None = None,
 ) -> Choice:
-    """Returns x after the RMS norm, each token's experts (best first; -1 where not `live`) and their float32 weights."""
+    """x after the RMS norm, each token's experts (best first; -1 where not `live`) and their float32 weights."""
     experts, width = weight.shape
     if x.ndim != 2 or x.shape[1] != width:
         raise Error(f"choose_experts: the router reads tokens of width {width}, but x has shape {x.shape}")

@@ -1,0 +1,95 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dsv2_kernels import project
+from dsv2_kernels.formulas import matmul
+from dsv2_platforms import Error
+from tests.kernels.float64 import assert_close, drawing, rms_norm, serve_with_cuda, silu, wide
+
+
+def check(dtype, tokens, width, rows, norm=False, gated=False, residual=False, out=None):
+    draw = drawing(dtype)
+    x, weights = draw(tokens, width, scale=0.3), [draw(n, width, scale=width**-0.5) for n in rows]
+    norm, residual = draw(width, mean=1, scale=0.3) if norm else None, draw(tokens, rows[0]) if residual else None
+    got = jax.jit(partial(project, eps=0.05, gated=gated, dtype=out))(x, weights, norm=norm, residual=residual)
+
+    want = [(wide(x) if norm is None else rms_norm(x, norm, 0.05)) @ wide(weight).T for weight in weights]
+    want = [silu(want[0]) * want[1]] if gated else want
+    want = want if residual is None else [want[0] + wide(residual)]
+    for ours, theirs in zip(got, want, strict=True):
+        assert ours.dtype == (out or dtype)
+        assert_close(ours, theirs, dtype)
+
+
+def test_norm_and_several_weights():
+    check("float32", 3, 20, (7, 5, 9), norm=True)
+
+
+def test_gate_and_residual():
+    check("float32", 3, 20, (7, 7), gated=True, residual=True)
+
+
+def test_one_bfloat16_token_to_float32_logits():
+    check("bfloat16", 1, 20, (7,), norm=True, out="float32")
+
+
+def test_one_token_does_not_copy_the_weight_on_a_cpu():
+    cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    x, weight = (jax.ShapeDtypeStruct((rows, 1024), jnp.bfloat16, sharding=cpu) for rows in (1, 4096))
+    assert jax.jit(matmul).lower(x, weight).compile().memory_analysis().temp_size_in_bytes < weight.size
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        ((), {}, "does not fit"),
+        ((4,), {"norm": np.ones(5)}, "norm has shape"),
+        ((4, 3), {"gated": True}, "two weights of one shape"),
+        ((4, 4), {"residual": np.ones((2, 4))}, "residual"),
+    ],
+)
+def test_refusals(rows, options, message):
+    with pytest.raises(Error, match=message):
+        project(jnp.ones((2, 6)), [jnp.ones((n, 6)) for n in rows], **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tokens", "width", "rows", "options"),
+    [
+        (1, 2048, (3072, 576), {"norm": True}),
+        (8, 160, (17, 1, 32, 15), {"norm": True}),
+        (3, 576, (1541, 1541), {"norm": True, "gated": True, "residual": True}),
+        (7, 10944, (200,), {"residual": True}),
+        (2, 128, (5003,), {"out": "float32"}),
+    ],
+)
+def test_cuda(monkeypatch, tokens, width, rows, options):
+    serve_with_cuda(monkeypatch, "project")
+    check("bfloat16", tokens, width, rows, **options)
+
+
+@pytest.mark.gpu
+def test_kernels_that_start_early_wait_for_their_operands(monkeypatch):
+    """In one CUDA graph, each step reads tokens and a weight that were made just before, by our kernel or by XLA's."""
+    serve_with_cuda(monkeypatch, "project")
+    size, rng = 512, np.random.default_rng(0)
+
+    def chain(x, shuffle):
+        for step in range(30):
+            [x] = project(x, [shuffle])
+            x, shuffle = (-x, shuffle) if step % 2 else (x, jnp.roll(shuffle, 1, axis=0))
+        return x
+
+    graph = jax.jit(chain, compiler_options={"xla_gpu_graph_min_graph_size": 1})
+    kept = []  # So that the buffers' addresses change, and the graph has to be updated.
+    for _ in range(10):
+        x, order = rng.integers(-99, 99, (8, size)), rng.permutation(size)
+        kept.append(graph(jnp.asarray(x.astype(jnp.bfloat16)), jnp.asarray(np.eye(size, dtype=jnp.bfloat16)[order])))
+        for step in range(30):
+            x, order = (-x[:, order], order) if step % 2 else (x[:, order], np.roll(order, 1))
+        np.testing.assert_array_equal(wide(kept[-1]), x)
