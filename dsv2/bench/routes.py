@@ -24,6 +24,7 @@ HEADS = (128, 64, 32, 16)
 QUERY_LENS = (256, 1024, 2048, 4096, 8192, 16384)
 SEQUENCE_LENS = (3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768)  # Each bucket's middle and its end.
 _CONTEXT_CHUNK = 4096  # Or the query length if that is more, as in the engine.
+_QUICKLY = partial(seconds, budget=0.005)
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def time_routes(
     heads: int,
     query_lens: Sequence[int],
     sequence_lens: Sequence[int],
-    clock: Callable[[Callable[[], object]], float] = partial(seconds, budget=0.005),
+    clock: Callable[[Callable[[], object]], float] = _QUICKLY,
 ) -> list[RouteTiming]:
     """Both routes wherever the rule would ask the table. Lengths are data, so a query length costs three programs."""
     if config.indexer is None:
