@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 from dsv2.errors import Error
 
@@ -27,10 +28,13 @@ def _join_hosts(hosts: str) -> None:
 
     if hosts == "auto":
         try:
-            return jax.distributed.initialize()
+            jax.distributed.initialize()
         except ValueError as error:
             raise Error(f"--hosts auto found no cluster ({error}). Give COORDINATOR:PORT,COUNT,INDEX.") from error
-    match = re.fullmatch(r"(.+:\d+),(\d+),(\d+)", hosts)
-    if not match or int(match[3]) >= int(match[2]):
+    elif (match := re.fullmatch(r"(.+:\d+),(\d+),(\d+)", hosts)) and int(match[3]) < int(match[2]):
+        jax.distributed.initialize(match[1], int(match[2]), int(match[3]), cluster_detection_method="deactivate")
+    else:
         raise Error(f"--hosts must be auto or COORDINATOR:PORT,COUNT,INDEX with INDEX below COUNT, not {hosts!r}.")
-    jax.distributed.initialize(match[1], int(match[2]), int(match[3]), cluster_detection_method="deactivate")
+    # Gloo and NCCL print to standard output, among the results. From here on only Python can write there.
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="replace")
+    os.dup2(2, 1)
