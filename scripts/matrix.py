@@ -68,15 +68,23 @@ def shortfalls(declared: Matrix, found: Matrix) -> list[str]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to pytest.")
     parser.add_argument("--lane", choices=["cpu", "gpu", "tpu"], default="cpu", help="cpu also interprets and compiles")
     parser.add_argument("--write", action="store_true", help="declare this run's table in docs/matrix.md")
-    arguments = parser.parse_args()
+    arguments, for_pytest = parser.parse_known_args()
 
     flags = ["--slow", "--interpret", "--compile"] if arguments.lane == "cpu" else []
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
-        suite = ["tests/kernels/test_conformance.py", "--lane", arguments.lane, *flags, "--dist", "worksteal"]
+        suite = [
+            "tests/kernels/test_conformance.py",
+            "--lane",
+            arguments.lane,
+            *flags,
+            "--dist",
+            "worksteal",
+            *for_pytest,
+        ]
         status = subprocess.run([ROOT / "scripts/test", *suite, f"--junitxml={report}"], stdout=sys.stderr).returncode
         found = measured(report) if report.exists() else {}
     if not found:

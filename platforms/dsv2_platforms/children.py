@@ -14,7 +14,6 @@ import threading
 from multiprocessing import Pipe
 from typing import Any
 
-from dsv2_platforms import cuda_driver
 from dsv2_platforms.child import LAUNCHING
 from dsv2_platforms.devices import Device, describe, host_cores
 from dsv2_platforms.errors import Error
@@ -22,7 +21,6 @@ from dsv2_platforms.probe import says_full
 from dsv2_platforms.verdict import Status, Verdict, abridge, out_of_memory
 
 FAULTS = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV, signal.SIGTRAP)
-_ROOM_FOR_A_CHILD = 2**30  # A context, the libraries' handles and the examples.
 
 _lock = threading.Lock()
 _idle: list["_Child"] = []
@@ -95,7 +93,7 @@ class _Child:
 
 
 @atexit.register
-def _end_all() -> None:
+def end_all() -> None:
     with _lock:
         for child in list(_alive):
             child.process.kill()  # The thread that waits for a busy one closes it.
@@ -145,11 +143,4 @@ def probe_in_child(probe: bytes, device: Any) -> Verdict | None:
         # A used child may have left already, or have been damaged by an earlier kernel: only a fresh one can convict.
         if verdict is None or verdict.status in (Status.LAUNCH_FAILED, Status.WRONG_RESULT, Status.OUT_OF_MEMORY):
             verdict = _attempt(_Child(device), probe, limit)
-    failed = verdict is None or verdict.status in (Status.BUILD_FAILED, Status.LAUNCH_FAILED)
-    if failed and describe(device).platform == "cuda":
-        # CUDA's libraries report a full card as internal errors of many kinds, so measure it.
-        free = cuda_driver.free_bytes(device.local_hardware_id)
-        if free is not None and free < _ROOM_FOR_A_CHILD:
-            said = f": {verdict.reason}" if verdict else ""
-            return out_of_memory(f"the probe failed with only {free // 2**20} MiB free{said}")
     return verdict

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jaxlib
 
-from dsv2_platforms import children, fingerprint, store, targets, toolchain
+from dsv2_platforms import children, cuda_driver, fingerprint, store, targets, toolchain
 from dsv2_platforms.candidate import Candidate, Target
 from dsv2_platforms.compare import compare_by_dtype
 from dsv2_platforms.custom_call import build
@@ -20,10 +20,12 @@ from dsv2_platforms.devices import Device, attached, describe, platform_named
 from dsv2_platforms.errors import BuildFailed, NotBuilt
 from dsv2_platforms.in_process import probe_in_process
 from dsv2_platforms.probe import Probe
-from dsv2_platforms.verdict import Status, Verdict
+from dsv2_platforms.verdict import Status, Verdict, out_of_memory
 
 if TYPE_CHECKING:
     from dsv2_platforms.operation import Operation
+
+_ROOM_FOR_A_PROBE = 2**30  # A context, the libraries' handles and the examples.
 
 
 @dataclass(frozen=True)
@@ -113,9 +115,21 @@ def _pickled(probe: Probe) -> bytes | None:
 def _launch(entry: Entry, probe: Probe, pickled: bytes | None, key: str) -> Verdict:
     device = next(each for each in attached(entry.device.platform) if describe(each) == entry.device)
     if pickled and platform_named(entry.device.platform).shareable:
-        verdict = children.probe_in_child(pickled, device)
+        verdict = _unless_full(children.probe_in_child(pickled, device), device)
         # Plain XLA cannot poison this process, whose own pool may have the room that a child lacks.
         portable = entry.candidate is entry.operation.candidates[-1]
         if verdict is not None and not (portable and verdict.status is Status.OUT_OF_MEMORY):
             return verdict
-    return probe_in_process(probe, device, key)
+    verdict = probe_in_process(probe, device, key)
+    return _unless_full(verdict, device) or verdict
+
+
+def _unless_full(verdict: Verdict | None, device: Any) -> Verdict | None:
+    """CUDA's libraries report a full card as internal errors of many kinds, so after a failure it is measured."""
+    failed = verdict is None or verdict.status in (Status.BUILD_FAILED, Status.LAUNCH_FAILED)
+    if failed and describe(device).platform == "cuda":
+        free = cuda_driver.free_bytes(device.local_hardware_id)
+        if free is not None and free < _ROOM_FOR_A_PROBE:
+            said = f": {verdict.reason}" if verdict else ""
+            return out_of_memory(f"the probe failed with only {free // 2**20} MiB free{said}")
+    return verdict

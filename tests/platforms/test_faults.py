@@ -16,6 +16,7 @@ from dsv2_platforms import (
     KernelUnavailable,
     Operation,
     Status,
+    Verdict,
     describe,
     gate,
     use_kernels,
@@ -24,6 +25,7 @@ from dsv2_platforms import (
 from dsv2_platforms.in_process import rehearse
 from tests.platforms import toy
 from tests.platforms.toy import X
+from tests.recorded import DEVICES
 
 
 def assert_falls_back(operation, signature, status, reason):
@@ -135,6 +137,14 @@ def test_a_probe_that_hangs_is_no_verdict(twice, signature, cache, monkeypatch):
     monkeypatch.setenv("DSV2_PROBE_TIMEOUT", "2")
     assert_falls_back(twice, signature, None, "did not finish in 2 s")
     assert not remembered(cache)
+
+
+@pytest.mark.parametrize(("free", "status"), [(2**28, Status.OUT_OF_MEMORY), (2**33, Status.LAUNCH_FAILED)])
+def test_an_obscure_failure_is_put_down_to_memory_only_on_a_full_card(monkeypatch, free, status):
+    monkeypatch.setattr(gate, "describe", lambda device: DEVICES["L4"])
+    monkeypatch.setattr(gate.cuda_driver, "free_bytes", lambda ordinal: free)
+    verdict = gate._unless_full(Verdict(Status.LAUNCH_FAILED, "CUDNN_STATUS_INTERNAL_ERROR"), jax.devices()[0])
+    assert verdict.status is status and "CUDNN_STATUS_INTERNAL_ERROR" in verdict.reason
 
 
 def test_a_fall_back_warns_once_and_a_misfit_never(signature, monkeypatch):

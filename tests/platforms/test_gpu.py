@@ -18,6 +18,7 @@ from dsv2_platforms import (
     KernelFallbackWarning,
     Requires,
     Status,
+    children,
     cuda_driver,
     describe,
     gate,
@@ -77,11 +78,14 @@ sys.stdin.read()
 def test_a_nearly_full_card_brands_no_kernel(cache):
     assert "PYTEST_XDIST_WORKER" not in os.environ, "this test fills the card, so nothing may run beside it"
     operation, candidate, signature = next(
-        case for case in made_for(describe()) if case[0].name == "mla_decode" and case[1].custom_call
+        case for case in made_for(describe()) if case[0].name == "value_up" and case[1].custom_call
     )
-    jnp.zeros(2**28).block_until_ready()  # This process's pool keeps the room, as a preallocated one would.
+    example = operation.examples(signature)[0]
+    # As in a real run, this process has a pool of its own and has loaded its libraries.
+    jax.block_until_ready([jnp.zeros(2**28), operation.reference(signature, *map(jnp.asarray, example))])
+    children.end_all()
     with all_taken_but(200), pytest.warns(KernelFallbackWarning, match="out_of_memory"), watch_kernels() as served:
-        jax.block_until_ready(operation(signature, *operation.examples(signature)[0]))
+        jax.block_until_ready(operation(signature, *example))
     assert [each.candidate for each in served] == ["xla"]
     with all_taken_but(700):  # Enough for a child to start, and then fail in some other way.
         assert operation.select(signature).verdict(candidate).status in (Status.OUT_OF_MEMORY, Status.READY)
