@@ -45,7 +45,7 @@ class Rows:
 
     def __iter__(self) -> Iterator[Row]:
         for line, text in self._lines():
-            value = _parse(text) if self._is_json else {"prompt": text}
+            value = _parse(text) if self._is_json else {"prompt": text.rstrip()}
             if not isinstance(value, dict):
                 problem = f"Not valid JSON ({value})." if isinstance(value, Exception) else "Not a JSON object."
                 yield Row(line, {}, {}, problem)

@@ -2,9 +2,10 @@
 
 import os
 from contextlib import suppress
-from pathlib import Path
 
 import jax
+
+from dsv2_platforms.store import cache_folder
 
 
 def compiler_options(platform: str, *, graph: bool = True) -> dict[str, str | bool | int]:
@@ -13,6 +14,8 @@ def compiler_options(platform: str, *, graph: bool = True) -> dict[str, str | bo
         return {}
     # What our kernels leave of the matrix products goes to cuBLAS, which takes no time to compile or tune.
     options: dict[str, str | bool | int] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+    # Merging two products of one input would copy their weights side by side, in every step.
+    options["xla_gpu_dot_merger_threshold_mb"] = 0
     # A CUDA graph saves every launch's overhead, but has to be patched whenever a buffer's address changes.
     options |= {"xla_gpu_graph_min_graph_size": 1} if graph else {"xla_gpu_enable_command_buffer": ""}
     return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
@@ -23,7 +26,7 @@ def use_persistent_cache() -> None:
     if jax.config.jax_compilation_cache_dir is not None:
         return
     with suppress(OSError, RuntimeError):
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dsv2" / "jax"
+        folder = cache_folder() / "jax"
         folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             jax.config.update("jax_compilation_cache_dir", str(folder))

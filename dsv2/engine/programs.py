@@ -71,7 +71,9 @@ class Stages:
             def decode(*arguments: Any) -> tuple[Pages, Sampled]:
                 return self._step([jax.jit(stage) for stage in chain], *arguments)  # A kind of layer is traced once.
 
-            return [jit(decode, donate_argnums=1).trace(*arguments)]
+            return [
+                jit(decode, donate_argnums=1, out_shardings=(formats(arguments[1]), self._sharding)).trace(*arguments)
+            ]
 
         known: dict[Hashable, Traced] = {}
         order: list[Traced] = []
@@ -95,6 +97,11 @@ def _flat(stage: Callable[..., Any], tree: Any, **static: Any) -> Callable[..., 
 
     flat.__name__ = stage.__name__  # As profiles show it.
     return flat
+
+
+def formats(pages: Pages) -> Any:
+    """For a program's results: a TPU would give the cache back in another layout, and so not in place."""
+    return jax.tree.map(lambda array: array.format, pages)
 
 
 def abstract(array: jax.Array) -> jax.ShapeDtypeStruct:

@@ -1,6 +1,5 @@
 """The device's side of the engine: the cache's arrays and the compiled steps."""
 
-import weakref
 from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import Any
@@ -11,9 +10,10 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from dsv2.engine.answer import Answer
-from dsv2.engine.programs import Program, Stages, Weights, abstract
+from dsv2.engine.programs import Program, Stages, Weights, abstract, formats
 from dsv2.engine.scheduler import Batch
 from dsv2.engine.shapes import Shape
+from dsv2.engine.snapshot import Snapshot
 from dsv2.engine.step import Sampled, copy_page, pack, packed_size
 from dsv2.model import Model, Pages, new_pages
 from dsv2.model.sharding import placement
@@ -21,7 +21,7 @@ from dsv2_platforms import current_choice, describe
 
 
 class Runner:
-    """Walks the model once for each call, and never for a step."""
+    """Walks the model only when it has changed, and never for a step."""
 
     def __init__(self, model: Model, max_batch: int) -> None:
         self.model, self._max_batch = model, max_batch
@@ -31,35 +31,39 @@ class Runner:
         self._kept: dict[Hashable, dict[Shape, Program]] = {}
         self._structure: Any = None
         self._choice: Hashable = None
-        self._seen: list[weakref.ref] = []
+        self._snapshot: Snapshot | None = None
         self._sharding = placement(model.mesh) or jax.sharding.SingleDeviceSharding(devices_of(model)[0])
         self._nothing_sampled = jnp.zeros((2, max_batch), jnp.int32, device=self._sharding)
-        self._copy_page = jax.jit(partial(copy_page, mesh=model.mesh), donate_argnums=0, out_shardings=self._sharding)
 
     def read_model(self) -> tuple[Weights, bool]:
         """The model's weights as they now are, and whether what it computes may differ from last time."""
-        leaves, tree = jax.tree.flatten(self.model)
-        weights = [self._placed(leaf) for leaf in leaves]
-        choice = current_choice()
-        same = len(weights) == len(self._seen) and all(a is b() for a, b in zip(weights, self._seen, strict=True))
-        if same and tree == self._structure[0] and choice == self._choice:
-            return weights, False
-        structure = tree, [abstract(weight) for weight in weights]
-        if structure != self._structure:
-            self._kept = {}
-        self._structure, self._choice, self._seen = structure, choice, [weakref.ref(weight) for weight in weights]
+        choice, changed = current_choice(), False
+        weights = self._snapshot.weights_if_untouched() if self._snapshot else None
+        if weights is None:
+            leaves, tree = jax.tree.flatten(self.model)
+            weights = [self._placed(leaf) for leaf in leaves]
+            if (structure := (tree, [abstract(weight) for weight in weights])) != self._structure:
+                self._kept, self._structure, changed = {}, structure, True
+            changed = changed or not (self._snapshot and self._snapshot.same_weights(weights))
+            self._snapshot = Snapshot(self.model, weights)
+        changed, self._choice = changed or choice != self._choice, choice
         self.programs = self._kept.setdefault(choice, {})
-        return weights, True
+        return weights, changed
 
     def allocate(self, count: int, table_width: int) -> None:
         """Replaces the cache. The programs last only if its size is the same."""
-        if not self._pages or count != len(self._pages[0].latents):
-            self._kept = {}
-            self.programs = self._kept.setdefault(self._choice, {})
+        resized = not self._pages or count != len(self._pages[0].latents)
         self._pages, self.table_width = (), table_width  # The old arrays go before the new ones come.
         with jax.default_device(devices_of(self.model)[0]):
-            pages = jax.tree.map(self._committed, new_pages(self.model, count))
-        self._pages = self._copy_page(pages, np.zeros(2, np.int32))  # Compiles it now, not in some later step.
+            pages = new_pages(self.model, count)
+        if self.model.mesh is None:
+            pages = jax.device_put(pages, self._sharding, may_alias=True)  # Commits them where they are.
+        if resized:
+            self._kept = {}
+            self.programs = self._kept.setdefault(self._choice, {})
+            copy = partial(copy_page, mesh=self.model.mesh)
+            self._copy_page = jax.jit(copy, donate_argnums=0, out_shardings=formats(pages))
+        self._pages = self._copy_page(pages, np.zeros(2, np.int32))  # Compiled now, not in a later step.
 
     def compile(self, shapes: Iterable[Shape]) -> None:
         missing = [shape for shape in dict.fromkeys(shapes) if shape not in self.programs]
@@ -89,9 +93,6 @@ class Runner:
         self._pages, sampled = self.programs[shape](weights, self._pages, packed, previous)
         sampled.copy_to_host_async()
         return sampled
-
-    def _committed(self, array: jax.Array) -> jax.Array:
-        return array if array.committed else jax.device_put(array, array.format)
 
     def _placed(self, leaf: Any) -> jax.Array:
         """What a user adds to a model may still be on the host, or on one device of a mesh."""

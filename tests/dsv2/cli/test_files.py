@@ -40,7 +40,7 @@ JSON_LINES = "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in PROMPTS
     [
         PLAIN,
         (PLAIN + "\n").replace("\n", "\r\n").encode("utf-8-sig"),
-        PLAIN.replace("\n", "\n\n \t\n").encode("utf-16"),
+        PLAIN.replace("\n", " \n\n \t\n").encode("utf-16"),
         JSON_LINES,
         ("\n" + JSON_LINES).replace("\n", "\r\n").encode("utf-16"),
         JSON_LINES.replace('{"prompt"', '{"source": [1], "seed": null, "prompt"'),

@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dsv2
-from dsv2.engine import programs, sizing
+from dsv2.engine import programs, runner, sizing
 from dsv2.engine.scheduler import Scheduler
+from dsv2.model import new_pages
 from dsv2_kernels.routing import Route
 from dsv2_platforms import use_kernels
 from tests.checkpoints import CHECKPOINTS, DENSE, SPARSE, expected
@@ -232,3 +233,19 @@ def test_an_accelerators_decode_step_in_one_program_gives_the_same_tokens(llm, m
     for prompt, done in zip([[7], [9]], whole.generate([[7], [9]], max_tokens=70, **GREEDY), strict=True):
         assert_greedy(llm.model, prompt, done)
     assert [type(program) for program in whole._engine._runner.programs.values()] == [jax.stages.Compiled]
+
+
+def test_the_cache_is_never_copied(llm, monkeypatch):
+    def addresses(pages):
+        return [array.unsafe_buffer_pointer() for array in jax.tree.leaves(pages)]
+
+    def spy(*arguments):
+        made.extend(addresses(pages := new_pages(*arguments)))
+        return pages
+
+    made = []
+    monkeypatch.setattr(runner, "new_pages", spy)
+    llm._engine._intact = False  # As after an interrupt: the next call allocates anew.
+    for _ in range(2):  # The second copies a page.
+        llm.generate([ids(100)], max_tokens=3)
+    assert addresses(llm._engine._runner._pages) == made

@@ -1,0 +1,51 @@
+"""A quick way to know that a model has not been touched. Flattening it takes longer than a decode step."""
+
+import weakref
+from collections.abc import Hashable
+from itertools import chain
+from operator import is_
+from typing import Any
+
+import jax
+from flax import nnx
+
+
+class Snapshot:
+    """Which object each attribute and each variable of a model was. It keeps no replaced array alive."""
+
+    def __init__(self, model: nnx.Module, weights: list[jax.Array]) -> None:
+        self._tables: list[dict[str, Any]] = []
+        self._variables: list[nnx.Variable] = []
+        plain = self._visit(model, set())
+        self._attributes = self._attributes_now()
+        self._weights = [weakref.ref(weight) for weight in weights]
+        # Weights that are kept anywhere else, such as in a list, could change unseen.
+        self._values = [id(variable.get_raw_value()) for variable in self._variables]
+        self._trusted = plain and set(self._values) == set(map(id, weights))
+
+    def weights_if_untouched(self) -> list[jax.Array] | None:
+        """None means only that the model has to be looked at."""
+        attributes, values = self._attributes_now(), [id(variable.get_raw_value()) for variable in self._variables]
+        if not self._trusted or values != self._values or len(attributes) != len(self._attributes):
+            return None
+        weights = [weight for reference in self._weights if (weight := reference()) is not None]
+        alive = len(weights) == len(self._weights)  # Or else an id may have been used again.
+        return weights if alive and all(map(is_, attributes, self._attributes)) else None
+
+    def same_weights(self, weights: list[jax.Array]) -> bool:
+        return len(weights) == len(self._weights) and all(map(is_, weights, (ref() for ref in self._weights)))
+
+    def _attributes_now(self) -> list[Any]:
+        return list(chain.from_iterable(map(dict.values, self._tables)))
+
+    def _visit(self, node: Any, seen: set[int]) -> bool:
+        """Whether all that is below `node` is modules, variables and values that cannot change."""
+        if isinstance(node, nnx.Variable):
+            self._variables.append(node)
+        elif not isinstance(node, nnx.Pytree):
+            return isinstance(node, Hashable)
+        elif id(node) not in seen:
+            seen.add(id(node))
+            self._tables.append(vars(node))
+            return all(self._visit(value, seen) for value in vars(node).values())
+        return True
