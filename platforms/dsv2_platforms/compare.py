@@ -40,8 +40,9 @@ def mismatch(got: Any, want: Any, tolerance: float) -> str | None:
 
 def compare_by_dtype(signature: Any, arrays: tuple[Any, ...], got: Any, want: Any) -> str | None:
     """The default comparison: each output is held to the least precise dtype among itself and the inputs."""
-    if jax.tree.structure(got) != jax.tree.structure(want):
-        return f"returns {jax.tree.structure(got)}, but the reference returns {jax.tree.structure(want)}"
+    structures: list[Any] = [jax.tree.structure(got), jax.tree.structure(want)]
+    if structures[0] != structures[1]:
+        return f"returns {structures[0]}, but the reference returns {structures[1]}"
     for index, (ours, theirs) in enumerate(zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)):
         if reason := mismatch(ours, theirs, coarsest_tolerance(arrays, theirs)):
             return f"output {index} {reason}"

@@ -89,7 +89,7 @@ def call(operation: Operation[Any], signature: Any, arrays: tuple[Any, ...]) -> 
 
 
 def _probe_ahead(device: Device) -> None:
-    waiting = {}
+    waiting: dict[_Site, None] = {}
     with contextlib.suppress(IndexError):
         while True:
             waiting[replace(_recent.popleft(), arguments=None)] = None
