@@ -70,7 +70,7 @@ def run(
     units = (choices + slices * len(x)) // UNIT + groups
     results = (
         (x.shape, x.dtype),
-        ((4,), jnp.int32),  # The queue.
+        ((4,), jnp.int32),  # The count of tiles, and the tickets drawn.
         ((units // tile_units + groups, 4), jnp.int32),  # The tiles.
         ((units * UNIT,), jnp.int32),  # Each sorted row's token.
         ((choices,), jnp.int32),  # Each choice's sorted row.

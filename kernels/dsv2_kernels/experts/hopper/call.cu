@@ -67,9 +67,13 @@ ffi::Error run(Queue queue, In x, In ids, In weights, In gate, In up, In down, I
   return queue.launch(combine_rows, by_token, choices, combine);
 }
 
-DSV2_HANDLER(ExpertsHopper, run,
-             .Arg<In>().Arg<In>().Arg<In>().Arg<In>().Arg<In>().Arg<In>().Arg<In>().Arg<In>().Arg<In>().Arg<In>()
-             .Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>()
-             .Attr<int32_t>("slices").Attr<bool>("add_residual").Attr<int32_t>("tile_units"));
+// No record stage: XLA's graph would order these four kernels fully, where a captured stream keeps their overlap.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    ExpertsHopper, run,
+    ffi::Ffi::Bind().Ctx<Queue>()
+        .Arg<In>().Arg<In>().Arg<In>().Arg<In>().Arg<In>().Arg<In>().Arg<In>().Arg<In>().Arg<In>().Arg<In>()
+        .Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>()
+        .Attr<int32_t>("slices").Attr<bool>("add_residual").Attr<int32_t>("tile_units"),
+    {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace dsv2::experts

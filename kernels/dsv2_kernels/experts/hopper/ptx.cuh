@@ -45,6 +45,7 @@ __device__ inline void copy_16_bytes(uint32_t to, const void* from) {
 // Orders ordinary accesses to shared memory before those of the tensor cores and the copy engine.
 __device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// L2 policies, as `createpolicy` encodes them.
 constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
 
 __device__ inline void load_box(uint32_t to, const CUtensorMap* map, int3 at, uint32_t barrier, uint64_t policy) {
