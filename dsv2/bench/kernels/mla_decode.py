@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from dsv2.bench.measure import Case, normal
@@ -13,14 +14,14 @@ from dsv2_kernels import mla_decode
 LATENT, WIDTH, PAGE_SIZE = 512, 576, 64
 SCALE = 0.1147213868
 UNEVEN = (100_000, 30_000, *range(16, 1008, 16))
-# Name, heads, lengths and layers. A call that is shorter than its dispatch is timed as a step's worth of layers.
+# Name, heads, lengths and layers. Several layers are timed at once, because one may take less than its dispatch.
 SHAPES = (
-    ("128x4096", 16, (4096,) * 128, 1),
-    ("128x4096", 128, (4096,) * 128, 1),
+    ("128x4096", 16, (4096,) * 128, 4),
+    ("128x4096", 128, (4096,) * 128, 4),
     ("1x1024", 16, (1024,), 108),
-    ("64x1024", 16, (1024,) * 64, 8),
-    ("1x131072", 16, (131072,), 4),
-    ("64 uneven", 16, UNEVEN, 4),
+    ("64x1024", 16, (1024,) * 64, 27),
+    ("1x131072", 16, (131072,), 12),
+    ("64 uneven", 16, UNEVEN, 12),
 )
 
 
@@ -35,15 +36,17 @@ def _arguments(heads: int, lengths: tuple[int, ...], layers: int) -> tuple[Any, 
 
 
 @jax.jit
-def _attend(q: jax.Array, pages: jax.Array, tables: list[jax.Array], lengths: jax.Array) -> list[jax.Array]:
-    return [mla_decode(q, pages, table, lengths, scale=SCALE, latent=LATENT) for table in tables]
+def _attend(q: jax.Array, pages: jax.Array, tables: list[jax.Array], lengths: jax.Array) -> jax.Array:
+    outs = [mla_decode(q, pages, table, lengths, scale=SCALE, latent=LATENT) for table in tables]
+    # One small result keeps every call alive. A result for each would cost the host more than the call costs the device.
+    return jnp.stack([out[0, 0] for out in outs])
 
 
 def cases() -> Iterator[Case]:
     for name, heads, lengths, layers in SHAPES:
         rows, queries = layers * sum(lengths), layers * len(lengths) * heads
         yield Case(
-            f"mla_decode {name}, {heads} heads" + (f", {layers} calls" if layers > 1 else ""),
+            f"mla_decode {name}, {heads} heads, {layers} calls",
             _attend,
             partial(_arguments, heads, lengths, layers),
             flops=2 * rows * heads * (WIDTH + LATENT),

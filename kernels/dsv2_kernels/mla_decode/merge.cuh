@@ -17,11 +17,11 @@ template <int kLatent, int kLoads>
 __device__ void merge_items(const Problem& p, Sharing sharing, unsigned shift) {
   const unsigned parts = sharing.workers, items = p.heads * (kLatent / 4), warp_items = 32 >> shift;
   const unsigned way = lane_index() >> (5 - shift), part_warps = gridDim.x * (kMergeThreads / 32);
-  const unsigned warp =
-      (blockIdx.y - sharing.first_worker) * part_warps + blockIdx.x * (kMergeThreads / 32) + warp_index();
+  const unsigned warp = (blockIdx.y - sharing.first_worker * sharing.spread) * part_warps +
+                        blockIdx.x * (kMergeThreads / 32) + warp_index();
 
 #pragma unroll 1
-  for (unsigned base = warp * warp_items; base < items; base += parts * part_warps * warp_items) {
+  for (unsigned base = warp * warp_items; base < items; base += parts * sharing.spread * part_warps * warp_items) {
     const unsigned own = base + (lane_index() & (warp_items - 1)), item = min(own, items - 1);
     float peak = -3e38f, sum = 0;  // Finite, because a part that saw no row has -inf.
     float4 out{0, 0, 0, 0};
@@ -79,10 +79,12 @@ __global__ void __launch_bounds__(kMergeThreads, 4) merge_parts(const __grid_con
   for (int opens = 0; opens < 2; ++opens) {
     const Sharing sharing = opens ? opened : joined;
     if (sharing.workers == 0) continue;
-    const int lanes = sharing.workers * gridDim.x * kMergeThreads, items = p.heads * (kLatent / 4);
+    const int lanes = sharing.workers * sharing.spread * gridDim.x * kMergeThreads, items = p.heads * (kLatent / 4);
     const int shift = (lanes >= 2 * items) + (lanes >= 4 * items) + (lanes >= 8 * items) + (lanes >= 16 * items);
     if (sharing.workers <= 3 << shift) {
       merge_items<kLatent, 3>(p, sharing, shift);
+    } else if (sharing.workers <= 5 << shift) {
+      merge_items<kLatent, 5>(p, sharing, shift);
     } else {
       merge_items<kLatent, 9>(p, sharing, shift);
     }

@@ -12,6 +12,7 @@ namespace dsv2::mla {
 // The sequence that a part belongs to, and the run of workers that share it. An unused part has no workers.
 struct alignas(16) Sharing {
   int sequence, first_worker, workers;
+  int spread;  // With too few tiles to go round, this many of the merge's workers stand for each of these.
 };
 
 struct Problem {
@@ -87,13 +88,16 @@ struct Schedule {
     return sequence < p.batch ? Tiling::kOverhead + tiles(rows) : 0;
   }
 
-  __device__ int share_size() const {
+  __device__ unsigned total_cost() const {
     unsigned total = 0;
 #pragma unroll 1
     for (int base = 0; base < p.batch; base += 64) {
       total += cost(base + lane_index()) + cost(base + 32 + lane_index());
     }
-    total = __reduce_add_sync(kAllLanes, total);
+    return __reduce_add_sync(kAllLanes, total);
+  }
+
+  __device__ int share_size(unsigned total) const {
     const unsigned even = (total - 1) / p.workers + 1;
     if (2 * p.batch <= p.workers) return even;
     // If the sequences are alike, as sparse queries are, slightly larger shares may cut none of them.
@@ -135,21 +139,22 @@ struct Schedule {
     return (entry << p.page_shift) + (position & ((1 << p.page_shift) - 1));
   }
 
-  // Tells the merge what one of a worker's two parts is.
-  __device__ void describe_part(int worker, bool opens) const {
-    const int units = share_size();
+  // Tells one of the merge's workers about one of the two parts that it stands for.
+  __device__ void describe_part(int merger, bool opens) const {
+    const unsigned total = total_cost();
+    const int units = share_size(total), spread = max(p.workers / total, 1u), worker = merger / spread;
     const Place place = locate(opens ? (worker + 1) * units - 1 : worker * units);
-    Sharing sharing{place.sequence, place.first / units, 0};
+    Sharing sharing{place.sequence, place.first / units, 0, spread};
     if (place.sequence < p.batch && (opens ? sharing.first_worker == worker : sharing.first_worker < worker)) {
       const int last_worker = (place.first + tiles(length(place.sequence)) - 1) / units;
       if (last_worker > sharing.first_worker) sharing.workers = last_worker - sharing.first_worker + 1;
     }
-    if (lane_index() == 0) p.sharing[part_index(worker, opens)] = sharing;
+    if (lane_index() == 0) p.sharing[part_index(merger, opens)] = sharing;
   }
 
   __device__ Share share_of(int worker) const {
     if (!p.split) return {worker, 0, INT32_MAX};
-    const int units = share_size();
+    const int units = share_size(total_cost());
     const Place place = locate(worker * units);
     return {place.sequence, worker * units - place.first, (worker + 1) * units - place.first};
   }
