@@ -5,8 +5,8 @@ MANY = 256
 
 
 def token_class(tokens: int) -> int | None:
-    """The least of the bounds FEW and MANY that holds, or None."""
-    return next((bound for bound in (FEW, MANY) if tokens <= bound), None)
+    """The least of the bounds FEW and MANY that holds, or None. No tokens at all are left to XLA."""
+    return next((bound for bound in (FEW, MANY) if 0 < tokens <= bound), None)
 
 
 def example_tokens(max_tokens: int | None) -> int:

@@ -39,7 +39,7 @@ EXPECTATIONS = [
     ("choose_experts", {"max_tokens": 8}, CUDA),
     ("choose_experts", {"max_tokens": 256}, CUDA),
     ("choose_experts", {"max_tokens": None}, {}),
-    ("choose_experts", {"width": 7168}, on(("A100", "H100", "B200"), "cuda")),
+    ("choose_experts", {"width": 7168}, on(("H100", "B200"), "cuda")),
     ("project", {"max_tokens": 8}, CUDA),
     ("project", {"max_tokens": None}, {}),
     ("mla_absorb", {"max_tokens": 8}, CUDA),

@@ -97,7 +97,7 @@ def test_refusals(rule, bias, message):
         ("kimi-k2", 2, 160, {}),
         ("glm-4.7-flash", 7, 2048, {}),
         ("awkward", 256, 576, {}),
-        ("awkward", 4, 128, {"spread": 0}),
+        ("awkward", 4, 32, {"spread": 0}),
     ],
 )
 def test_cuda(monkeypatch, router, tokens, width, options):

@@ -16,7 +16,13 @@ def mlp(x, gate, up, down):
 
 @pytest.mark.parametrize(
     ("tokens", "top_k", "count", "hidden", "width", "shared_width"),
-    [(1, 6, 8, 2048, 352, 704), (8, 16, 150, 160, 128, 0), (8, 8, 5, 576, 384, 160), (2, 1, 1, 128, 1408, 0)],
+    [
+        (1, 6, 8, 2048, 352, 704),
+        (8, 16, 150, 160, 128, 0),
+        (8, 8, 5, 576, 384, 160),
+        (2, 1, 1, 32, 1408, 0),
+        (1, 1, 2, 64, 32, 96),
+    ],
 )
 def test_cuda(monkeypatch, tokens, top_k, count, hidden, width, shared_width):
     serve_with_cuda(monkeypatch, "experts")

@@ -65,7 +65,7 @@ def test_refusals(rows, options, message):
         (8, 160, (17, 1, 32, 15), {"norm": True}),
         (3, 576, (1541, 1541), {"norm": True, "gated": True, "residual": True}),
         (7, 10944, (200,), {"residual": True}),
-        (2, 128, (5003,), {"out": "float32"}),
+        (2, 32, (5003,), {"out": "float32"}),
     ],
 )
 def test_cuda(monkeypatch, tokens, width, rows, options):

@@ -9,7 +9,7 @@
 
 namespace dsv2 {
 
-constexpr int kWarps = kTileTokens, kMostBlocks = 8;
+constexpr int kWarps = kTileTokens, kSteps = 4, kMostBlocks = 8;
 constexpr int kPadding = 32;  // Between rows in shared memory, so that neighbouring tokens lie in other banks.
 
 struct Routing {
@@ -19,7 +19,7 @@ struct Routing {
   bf16* normed;
   int* ids;
   float* weights;
-  int tokens, width, late;
+  int tokens, width;
   float eps;
   Rule rule;
 };
@@ -47,8 +47,10 @@ __device__ float* in_first_block(float* shared) {
 #endif
 }
 
-// Leaves the normed tokens in `rows`, and the norm's weight after them. Fewer tokens get more warps each.
-__device__ void stage_tokens(const Routing& p, const bf16* x, int tokens, bf16* rows) {
+// Leaves the normed tokens in `rows`, and the norm's weight after them. Fewer tokens get more warps each. `meanwhile`
+// starts copies that the norm does not wait for.
+template <typename Meanwhile>
+__device__ void stage_tokens(const Routing& p, const bf16* x, int tokens, bf16* rows, Meanwhile meanwhile) {
   __shared__ float square_sums[kWarps];
   const int shift = tokens > 4 ? 0 : tokens > 2 ? 1 : tokens > 1 ? 2 : 3, token = warp_index() >> shift;
   const int first = threadIdx.x % (32 << shift) * 8, stride = (32 << shift) * 8, end = token < tokens ? p.width : 0;
@@ -61,7 +63,9 @@ __device__ void stage_tokens(const Routing& p, const bf16* x, int tokens, bf16* 
     copy(norm + column, p.norm + column);
   }
   __pipeline_commit();
-  __pipeline_wait_prior(0);
+  meanwhile();
+  __pipeline_commit();
+  __pipeline_wait_prior(1);
 
   if (p.norm) {
     float square = 0;
@@ -82,18 +86,23 @@ __device__ void stage_tokens(const Routing& p, const bf16* x, int tokens, bf16* 
   __syncthreads();
 }
 
-template <int kPerLane, bool kGroups, int kSteps>
-__global__ void __launch_bounds__(kWarps * 32, kSteps == 4 && kPerLane == 2 ? 3 : 2) choose_experts(const Routing p) {
-  extern __shared__ uint4 memory[];
+template <int kPerLane, bool kGroups>
+__global__ void __launch_bounds__(kWarps * 32, 3) choose_experts(const Routing p) {
   __shared__ Sums<kWarps> sums;
   __shared__ float logits[kTileTokens][32 * kPerLane];
-  bf16* rows = reinterpret_cast<bf16*>(memory);
+  auto& chunk = Chunk<kSteps>::of_warp();
+  bf16* rows = reinterpret_cast<bf16*>(&chunk.of_warp(kWarps));
   const int experts = p.rule.experts, first_token = blockIdx.y * kTileTokens, token = first_token + warp_index();
   const int tokens = min(kTileTokens, p.tokens - first_token);
   const bool picks = blockIdx.x == 0 && token < p.tokens;
-  const auto weight_row = [&](int row) { return p.weight + min(row, experts - 1) * p.width; };
+  const auto weight_row = [&](int row) { return p.weight + row * p.width; };
+  const int first_column = warp_index() * kSteps * kStep;
+  int tile = blockIdx.x * kTileRows, first = first_column;
+  const auto load = [&] {
+    if (first < p.width) chunk.fetch(Rows::run(weight_row(tile), p.width, experts - tile), first);
+  };
 
-  if (!p.late) let_next_start();
+  let_next_start();
   if (blockIdx.y == 0 && threadIdx.x == 0) {
     const int row_bytes = p.width * sizeof(bf16);
     if (p.norm) prefetch(p.norm, row_bytes);
@@ -106,27 +115,18 @@ __global__ void __launch_bounds__(kWarps * 32, kSteps == 4 && kPerLane == 2 ? 3 
   cluster_arrive();
   cluster_wait();
   wait_for_inputs();
-  if (p.late) let_next_start();
 
-  // The first weights are under way while the tokens are normed.
-  const int first_column = warp_index() * kSteps * kStep;
-  int tile = blockIdx.x * kTileRows, first = first_column;
-  Chunk<kSteps> chunk;
-  const auto load = [&] {
-    if (first < p.width) chunk.load(weight_row(tile + lane_row()), weight_row(tile + lane_row() + 8), first, p.width);
-  };
-  load();
   const uint8_t live = picks && p.live ? p.live[token] : 1;
   float bias[kPerLane];
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) bias[i] = picks && p.bias ? p.bias[min(32 * i + lane_index(), experts - 1)] : 0;
-  stage_tokens(p, p.x + first_token * p.width, tokens, rows);
+  stage_tokens(p, p.x + first_token * p.width, tokens, rows, load);
 
   while (true) {
     float4 sum = {};
 #pragma unroll 1
     while (first < p.width) {
-      chunk.multiply(sum, rows + lane_row() * (p.width + kPadding), lane_row() < tokens);
+      chunk.multiply(sum, rows + lane_row() * (p.width + kPadding), lane_row() < tokens, first, p.width);
       first += kWarps * kSteps * kStep;
       load();
     }
@@ -179,14 +179,14 @@ ffi::Error run(Queue queue, AnyBuffer x, AnyBuffer weight, ffi::RemainingArgs op
                   data<float>(weights),
                   tokens,
                   size(x, 1),
-                  tune("LATE", 1) & 8,
                   eps,
                   {experts, size(*ids, 1), groups, top_groups, sigmoid, renormalise, scale}};
-  const unsigned blocks = Queue::has_clusters() ? std::min(ceil_div(experts, kTileRows), tune("RB", kMostBlocks)) : 1;
-  const unsigned shared = (std::min(tokens, kTileTokens) + 1) * (p.width + kPadding) * sizeof(bf16);
-  const bool plain = experts <= 64 && top_groups >= groups;
-  auto kernel = !plain ? choose_experts<12, true, 4> : !tune("R", 0) || p.width < 256 ? choose_experts<2, false, 4> : choose_experts<2, false, 8>;
-  return queue.launch(kernel, {dim3(blocks, ceil_div(tokens, kTileTokens)), kWarps * 32, shared, blocks}, p);
+  const unsigned blocks = Queue::has_clusters() ? std::min(ceil_div(experts, kTileRows), kMostBlocks) : 1;
+  const unsigned staged = (std::min(tokens, kTileTokens) + 1) * (p.width + kPadding) * sizeof(bf16);
+  const dim3 grid(blocks, ceil_div(tokens, kTileTokens));
+  const Shape shape{grid, kWarps * 32, unsigned(kWarps * sizeof(Chunk<kSteps>)) + staged, blocks};
+  return queue.launch(experts <= 64 && top_groups >= groups ? choose_experts<2, false> : choose_experts<12, true>,
+                      shape, p);
 }
 
 DSV2_HANDLER(ChooseExperts, run,

@@ -27,8 +27,8 @@ def accepts(signature: Signature) -> str | None:
 
 
 def shared_memory(signature: Signature) -> int:
-    """Eight padded tokens and the norm's weight, besides logits and partial sums."""
-    return 9 * (signature.width + 32) * 2 + 17440
+    """Eight padded tokens and the norm's weight, then chunks of the router, logits and partial sums."""
+    return 9 * (signature.width + 32) * 2 + 50 * 1024
 
 
 def run(

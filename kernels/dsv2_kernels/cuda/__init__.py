@@ -3,7 +3,7 @@
 from dsv2_platforms import Requires, Sm
 
 AMPERE_OR_LATER = Requires(platforms=("cuda",), min_sm=Sm(8, 0))
-STEP, CHUNK = 32, 128  # The columns of one load, and of the loads that a warp issues together (skinny.cuh).
+STEP = 32  # The columns that a warp multiplies at a time (skinny.cuh).
 
 
 def refusal(dtype: str, max_tokens: int | None, token_limit: int, **widths: int) -> str | None:
@@ -13,6 +13,6 @@ def refusal(dtype: str, max_tokens: int | None, token_limit: int, **widths: int)
     if max_tokens is None or max_tokens > token_limit:
         return f"serves at most {token_limit} tokens"
     for name, width in widths.items():
-        if width % STEP or 0 < width < CHUNK:
-            return f"needs {name} to be a multiple of {STEP} and at least {CHUNK}, not {width}"
+        if width % STEP:
+            return f"needs {name} to be a multiple of {STEP}, not {width}"
     return None

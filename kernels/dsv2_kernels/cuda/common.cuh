@@ -19,7 +19,8 @@ __device__ inline int lane_index() { return threadIdx.x % 32; }
 __device__ inline int warp_index() { return threadIdx.x / 32; }
 
 // Returns when all earlier kernels have finished. Until then a kernel may prefetch, but touch no buffer: even a weight
-// may be the result of the kernel before. Some thread of the grid must call it, or the next kernel's wait means nothing.
+// may be the result of the kernel before. Some thread of the grid must call it, or the next kernel's wait means
+// nothing.
 __device__ inline void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -42,11 +43,12 @@ __device__ inline void prefetch(const void* address, unsigned bytes) {
 
 // The same for much data, by one thread, a piece at a time. Asked for all at once, it would fill the memory system's
 // queues, and the kernel that is still running would wait microseconds for each of its own loads.
-__device__ inline void prefetch_gently(const void* address, int bytes, int piece) {
+__device__ inline void prefetch_gently(const void* address, int bytes) {
 #if __CUDA_ARCH__ >= 900
+  constexpr int kPiece = 16 << 10;
 #pragma unroll 1
-  for (const char *at = static_cast<const char*>(address), *end = at + bytes; at < end; at += piece) {
-    const int size = min(piece, int(end - at));
+  for (const char *at = static_cast<const char*>(address), *end = at + bytes; at < end; at += kPiece) {
+    const int size = min(kPiece, int(end - at));
     prefetch(at, size);
     // Testing a word of the piece, for anything at all, is what waits for it.
     if (__ldcv(reinterpret_cast<const unsigned*>(at + size) - 1) == ~0u) __nanosleep(0);
@@ -65,18 +67,9 @@ __device__ inline uint4 load16_if(bool wanted, const void* address) {
   return v;
 }
 
-// For data that is read once: it stays out of L1 and is the first to leave L2.
-__device__ inline uint4 stream16(const void* address) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  uint4 v;
-  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(address), "l"(policy));
-  return v;
+__device__ inline float2 unpack(uint32_t pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
 }
-
-__device__ inline float2 unpack(uint32_t pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)}; }
 
 __device__ inline uint32_t pack(float low, float high) {
   uint32_t pair;
@@ -117,7 +110,8 @@ __device__ inline float silu(float x) { return __fdividef(x, 1.0f + __expf(-x));
 
 // c[16, 8] += a[16, 16] b[16, 8] in bf16, with the fragments of PTX's mma.m16n8k16.
 __device__ inline void mma(float4& c, uint4 a, uint2 b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+      "%3};"
       : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }

@@ -5,6 +5,7 @@
 // handler into a CUDA graph of its own, which ends that overlap at each custom call. So a handler has a second
 // symbol for XLA's record stage, which adds its kernels to the program's graph directly. That interface changes
 // between releases; under one that is not known here the symbol is absent, and XLA captures the stream instead.
+// A handler's second kernel gets two edges in the graph and does not start early: where that matters, make two calls.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -57,6 +58,7 @@ class Queue {
   explicit Queue(cudaStream_t stream) : stream_(stream) {}
 
   static int cores() { return attribute(cudaDevAttrMultiProcessorCount); }
+  static unsigned shared_memory() { return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
   static bool has_clusters() { return attribute(cudaDevAttrClusterLaunch); }
 
   template <typename... Parameters>
@@ -88,7 +90,7 @@ class Queue {
   static ffi::Error allow_shared_memory(const void* function) {
     cudaFuncAttributes attributes;
     DSV2_TRY(check(cudaFuncGetAttributes(&attributes, function)));
-    int limit = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - int(attributes.sharedSizeBytes);
+    int limit = int(shared_memory() - attributes.sharedSizeBytes);
     return check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, limit));
   }
 
@@ -129,8 +131,8 @@ class Queue {
     DSV2_TRY(check(cudaFuncGetName(&name, function)));
 #if DSV2_RECORD_VERSION == 1
     const int64_t bytes = 16 + fatbinData[1];  // The header's second word is the size of what follows it.
-    DSV2_TRY(take(frame_->api->create_launch(frame_->record_ctx, name, fatbinData, bytes, XLA_FFI_SourceFormat_CUBIN, dims,
-                                             shape.shared, overlaps(), &values, previous, index > 0, command)));
+    DSV2_TRY(take(frame_->api->create_launch(frame_->record_ctx, name, fatbinData, bytes, XLA_FFI_SourceFormat_CUBIN,
+                                             dims, shape.shared, overlaps(), &values, previous, index > 0, command)));
 #else
     cudaFunction_t handle = nullptr;
     DSV2_TRY(check(cudaGetFuncBySymbol(&handle, function)));
@@ -195,9 +197,10 @@ struct Recording {
   static Queue Create(const XLA_FFI_Api* api, const CExtension* extension) { return {api, extension->record_frame}; }
 };
 
-#define DSV2_RECORD_HANDLER(symbol, function, operands)    \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol##Record, function, \
-                                ::xla::ffi::Ffi::BindRecord().Ctx<::xla::ffi::Extension<::dsv2::Recording>>() operands)
+#define DSV2_RECORD_HANDLER(symbol, function, operands) \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(                        \
+      symbol##Record, function,                         \
+      ::xla::ffi::Ffi::BindRecord().Ctx<::xla::ffi::Extension<::dsv2::Recording>>() operands)
 #else
 #define DSV2_RECORD_HANDLER(symbol, function, operands) static_assert(true)
 #endif
@@ -237,7 +240,7 @@ extern "C" bool RegisterStages(const char* name, const char* platform, XLA_FFI_H
 
 // Exports `ffi::Error function(Queue, ...)` as `symbol` and `symbolRecord`. `operands` is the rest of an FFI binding:
 //   DSV2_HANDLER(Scale, scale, .Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Attr<float>("by"));
-#define DSV2_HANDLER(symbol, function, operands)                                                       \
+#define DSV2_HANDLER(symbol, function, operands)                                                         \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, function, ::xla::ffi::Ffi::Bind().Ctx<::dsv2::Queue>() operands, \
-                                {::xla::ffi::Traits::kCmdBufferCompatible});                           \
+                                {::xla::ffi::Traits::kCmdBufferCompatible});                             \
   DSV2_RECORD_HANDLER(symbol, function, operands)

@@ -1,10 +1,13 @@
 // The product of 16 weight rows with a few tokens, which the decode kernels share.
 //
-// Such a product waits for memory, so weights go straight from global memory into tensor-core fragments, 16 bytes a
-// lane. That shuffles the columns, which a dot product does not mind if the tokens are loaded in the same way. Lane
-// 4g + q reads columns 8q to 8q + 7 of every 32, from the g-th "top" row, the g-th "bottom" row and token g. It ends
-// with a float4: (top g, bottom g) x (tokens 2q, 2q + 1). A block's warps take chunks of columns in turn, and their
-// sums are added in a fixed order. Widths are multiples of 32, and at least one chunk.
+// Such a product waits for memory. A block's warps take chunks of columns in turn, and each copies its own into shared
+// memory with cp.async, whole cache lines at a time, so that nothing but the final sums needs a barrier. Lane 4g + q
+// then reads columns 8q to 8q + 7 of every 32 from the g-th "top" row, the g-th "bottom" row and token g. That is not
+// the order of mma's fragments, which a dot product does not mind. Eight tokens cost what one does, and the warps' sums
+// are added in a fixed order. Widths are multiples of 32.
+//
+// Loading into registers instead is as fast alone, but 40% slower in a decode step. There kernels overlap, attention
+// among them, and what its shared memory leaves of the L1 cache seems to hold too few loads in flight.
 #pragma once
 
 #include "common.cuh"
@@ -22,44 +25,88 @@ __device__ inline int lane_token() { return lane_index() % 4 * 2; }
 // Keeps the compiler from saving registers by using one load before it issues the next, which multiplies the latency.
 __device__ inline void issue_loads() { __syncwarp(); }
 
-// A lane's part of 16 rows by kSteps * 32 columns. A chunk that would pass the rows' end is moved back instead, and
-// meets zeros in the columns that it then repeats, so that no load of weights needs a condition.
+// Starts to copy 16 bytes, or to write zeros unless `exists`. What is read once should be the first to leave L2.
+__device__ inline void stream16(void* shared, const void* global, bool exists) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  const unsigned to = __cvta_generic_to_shared(shared), bytes = exists ? 16 : 0;
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(global), "r"(bytes),
+               "l"(policy)
+               : "memory");
+}
+
+// For those of the whole warp.
+__device__ inline void wait_for_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncwarp();
+}
+
+// Sixteen rows of `width` columns, in two runs of eight. Only the first `top_rows` and `bottom_rows` exist.
+struct Rows {
+  const bf16 *top, *bottom;
+  int width, top_rows = 8, bottom_rows = 8;
+
+  __device__ static Rows run(const bf16* first, int width, int count = kTileRows) {
+    return {first, first + 8 * width, width, count, count - 8};
+  }
+};
+
+// One warp's buffer for 16 rows by kSteps * 32 columns. In odd rows, neighbouring steps swap places, which keeps the
+// reads free of bank conflicts.
 template <int kSteps>
-struct Chunk {
-  static constexpr int kColumns = kSteps * kStep;
+struct alignas(128) Chunk {
+  static constexpr int kColumns = kSteps * kStep, kPieces = kSteps * 4;
 
-  uint4 top[kSteps], bottom[kSteps];
-  int column, repeated;
+  uint4 pieces[kTileRows][kPieces];
 
-  __device__ void load(const bf16* top_row, const bf16* bottom_row, int first, int width) {
-    repeated = max(first + kColumns - width, 0), column = first - repeated + lane_column();
+  // Starts the copy. What lies outside the rows becomes zero.
+  __device__ void fetch(const Rows& rows, int first) {
+    const int piece = lane_index() % kPieces, column = first + 8 * piece;
 #pragma unroll
-    for (int s = 0; s < kSteps; ++s) {
-      top[s] = stream16(top_row + column + s * kStep), bottom[s] = stream16(bottom_row + column + s * kStep);
+    for (int base = 0; base < 8; base += 32 / kPieces) {
+      const int row = base + lane_index() / kPieces, place = piece ^ row % 2 * 4, offset = row * rows.width + column;
+      stream16(&pieces[row][place], rows.top + offset, column < rows.width && row < rows.top_rows);
+      stream16(&pieces[row + 8][place], rows.bottom + offset, column < rows.width && row < rows.bottom_rows);
     }
   }
 
   // The same columns of an activation row, in global or shared memory; zeros unless `wanted`.
-  __device__ void load_beside(uint4 (&x)[kSteps], const bf16* row, bool wanted) const {
+  __device__ static void load_beside(uint4 (&x)[kSteps], const bf16* row, bool wanted, int first, int width) {
+    const int end = wanted ? width - first : 0;
 #pragma unroll
-    for (int s = 0; s < kSteps; ++s) x[s] = load16_if(wanted && s * kStep >= repeated, row + column + s * kStep);
+    for (int s = 0; s < kSteps; ++s) x[s] = load16_if(s * kStep < end, row + first + lane_column() + s * kStep);
   }
 
+  // After wait_for_copies(). On return the buffer may be filled again.
   __device__ void multiply(float4& sum, const uint4 (&x)[kSteps]) const {
+    float4 other = {};  // Two chains of mma are half as long as one.
 #pragma unroll
     for (int s = 0; s < kSteps; ++s) {
-      mma(sum, {top[s].x, bottom[s].x, top[s].y, bottom[s].y}, {x[s].x, x[s].y});
-      mma(sum, {top[s].z, bottom[s].z, top[s].w, bottom[s].w}, {x[s].z, x[s].w});
+      const int place = (4 * s + lane_index() % 4) ^ lane_row() % 2 * 4;
+      const uint4 top = pieces[lane_row()][place], bottom = pieces[lane_row() + 8][place];
+      mma(sum, {top.x, bottom.x, top.y, bottom.y}, {x[s].x, x[s].y});
+      mma(other, {top.z, bottom.z, top.w, bottom.w}, {x[s].z, x[s].w});
     }
+    sum = {sum.x + other.x, sum.y + other.y, sum.z + other.z, sum.w + other.w};
+    __syncwarp();
   }
 
-  __device__ void multiply(float4& sum, const bf16* row, bool wanted) const {
+  __device__ void multiply(float4& sum, const bf16* row, bool wanted, int first, int width) const {
     uint4 x[kSteps];
-    load_beside(x, row, wanted);
-    issue_loads();
+    load_beside(x, row, wanted, first, width);
+    wait_for_copies();
     multiply(sum, x);
   }
+
+  // The block's dynamic shared memory starts with one chunk for each warp.
+  __device__ static Chunk& of_warp(int warp = warp_index()) {
+    extern __shared__ __align__(128) char dynamic_memory[];
+    return reinterpret_cast<Chunk*>(dynamic_memory)[warp];
+  }
 };
+
+// Whether 16 warps can each have a Chunk<8>, with some to spare.
+inline bool has_room_for_long_chunks() { return Queue::shared_memory() >= 18 * sizeof(Chunk<8>); }
 
 // Shared memory in which a block's warps add up their results. Rows 0 to 7 are the top ones.
 template <int kWarps>
@@ -84,7 +131,5 @@ struct Sums {
 // Each of a block's first 128 threads finishes one result; later threads get a token beyond the tile.
 __device__ inline int result_row() { return threadIdx.x % kTileRows; }
 __device__ inline int result_token() { return threadIdx.x / kTileRows; }
-
-inline int tune(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }  // TUNE
 
 }  // namespace dsv2

@@ -4,11 +4,13 @@
 // for every token, times the token's weight for it, which is 0 for most. The activations of the shared MLP and of all
 // choices lie side by side in one row for each token, so `down` is one long product, with no sum across blocks.
 // `gate_up` has a short block for each 8 of those columns. `down` has a long one for each 16 output rows.
+// They are separate custom calls so that `down` can start early (launch.cuh).
 #include "../cuda/skinny.cuh"
 
 namespace dsv2 {
 
 constexpr int kMostChoices = 128;
+constexpr int kPrefetchBytes = 24 << 20;
 
 struct Mlp {
   const bf16 *gate, *up, *down;
@@ -22,7 +24,7 @@ struct Mixture {
   Mlp routed, shared;
   const bf16* residual;
   bf16 *out, *activations;
-  int tokens, top_k, experts, hidden, cores, prefetch, down_prefetch, piece, late;
+  int tokens, top_k, experts, hidden, cores;
 
   __host__ __device__ int choices() const { return tokens * top_k; }
   __host__ __device__ int columns() const { return shared.width + choices() * routed.width; }
@@ -40,20 +42,30 @@ __device__ float share(const Mixture& p, int token, int expert) {
   return sum;
 }
 
-template <int kWarps, int kSteps, int kBlocks>
-__global__ void __launch_bounds__(kWarps * 32, kBlocks) gate_up(const Mixture p) {
-  __shared__ Sums<kWarps> sums;
-  const int column = blockIdx.x * 8;
+// The shared MLP's tiles alternate with the first routed ones, so that memory works while they are read from L2.
+__device__ int tile_of_block(const Mixture& p) {
+  const int shared_tiles = p.shared.width / 8, turn = blockIdx.x / 2;
+  if (turn >= shared_tiles || 2 * shared_tiles > gridDim.x) return blockIdx.x;
+  return blockIdx.x % 2 * shared_tiles + turn;
+}
 
-  // The shared MLP is known before the router has chosen. Only some blocks find room beside the kernels before, so
-  // the first on each core fetches for later ones too.
-  if (blockIdx.x < p.cores && threadIdx.x == 0) {
+// The shared MLP is known before the router has chosen. Only some blocks find room beside the kernels before, so the
+// first on each core fetches for later ones too.
+__device__ void prefetch_shared(const Mixture& p) {
+  const int tile_bytes = 8 * p.hidden * sizeof(bf16), rows = min(p.shared.width, kPrefetchBytes / (2 * tile_bytes) * 8);
 #pragma unroll 1
-    for (int row = column; row < p.prefetch; row += p.cores * 8) {
-      prefetch_gently(p.shared.gate + row * p.hidden, 8 * p.hidden * sizeof(bf16), p.piece);
-      prefetch_gently(p.shared.up + row * p.hidden, 8 * p.hidden * sizeof(bf16), p.piece);
-    }
+  for (int row = blockIdx.x * 8; row < rows; row += p.cores * 8) {
+    prefetch_gently(p.shared.gate + row * p.hidden, tile_bytes);
+    prefetch_gently(p.shared.up + row * p.hidden, tile_bytes);
   }
+}
+
+template <int kWarps, int kSteps>
+__global__ void __launch_bounds__(kWarps * 32, 4) gate_up(const Mixture p) {
+  __shared__ Sums<kWarps> sums;
+  auto& chunk = Chunk<kSteps>::of_warp();
+  const int column = 8 * tile_of_block(p);
+  if (blockIdx.x < p.cores && threadIdx.x == 0) prefetch_shared(p);
   wait_for_inputs();
   let_next_start();
 
@@ -68,17 +80,14 @@ __global__ void __launch_bounds__(kWarps * 32, kBlocks) gate_up(const Mixture p)
     if (__any_sync(kAllLanes, repeated) || expert < 0 || expert >= p.experts) return;
     offset = p.offset(expert) + row * p.hidden;
   }
-  offset += lane_row() * p.hidden;
-  const bf16* gate = (expert < 0 ? p.shared.gate : p.routed.gate) + offset;
-  const bf16* up = (expert < 0 ? p.shared.up : p.routed.up) + offset;
+  const Mlp mlp = expert < 0 ? p.shared : p.routed;
   const bf16* x_row = p.x + lane_row() * p.hidden;
 
   float4 sum = {};
 #pragma unroll 1
   for (int first = warp_index() * kSteps * kStep; first < p.hidden; first += kWarps * kSteps * kStep) {
-    Chunk<kSteps> chunk;
-    chunk.load(gate, up, first, p.hidden);
-    chunk.multiply(sum, x_row, lane_row() < p.tokens);
+    chunk.fetch({mlp.gate + offset, mlp.up + offset, p.hidden}, first);
+    chunk.multiply(sum, x_row, lane_row() < p.tokens, first, p.hidden);
   }
   const int row = result_row(), token = result_token();
   const bool has_result = row < 8 && token < p.tokens;
@@ -102,7 +111,7 @@ __device__ int list_segments(const Mixture& p, int first_row, Segment* segments)
   int count = 1;
 #pragma unroll 1
   for (int base = 0; base < p.choices(); base += 32) {
-    const int choice = base + lane_index(), expert = choice < p.choices() ? __ldcv(p.ids + choice) : -1;
+    const int choice = base + lane_index(), expert = choice < p.choices() ? p.ids[choice] : -1;
     bool leads = 0 <= expert && expert < p.experts;
     leads &= __ffs(__match_any_sync(kAllLanes, expert)) - 1 == lane_index();
 #pragma unroll 1
@@ -119,27 +128,24 @@ __device__ int list_segments(const Mixture& p, int first_row, Segment* segments)
   return count;
 }
 
-template <int kWarps, int kSteps, int kBlocks>
-__global__ void __launch_bounds__(kWarps * 32, kBlocks) down(const Mixture p) {
+template <int kWarps, int kSteps>
+__global__ void __launch_bounds__(kWarps * 32, 1) down(const Mixture p) {
   constexpr int kColumns = kSteps * kStep;
   __shared__ Sums<kWarps> sums;
   __shared__ Segment segments[1 + kMostChoices];
   __shared__ int segment_count;
   const int first_row = blockIdx.x * kTileRows;
 
-  // While gate_up ends, the first segments are fetched. The ids are not certain to be written yet, but a wrong guess
-  // is harmless, and they are read again.
-  if (warp_index() == 0) {
-    const int count = list_segments(p, first_row, segments);
-    __syncwarp();
-    if (lane_index() < min(count, p.down_prefetch) && segments[lane_index()].width) {
-      prefetch(segments[lane_index()].rows, kTileRows * segments[lane_index()].width * sizeof(bf16));
-    }
-    wait_for_inputs();
-    segment_count = list_segments(p, first_row, segments);
+  if (threadIdx.x == 0 && p.shared.width) {
+    prefetch(p.shared.down + first_row * p.shared.width, kTileRows * p.shared.width * sizeof(bf16));
   }
   wait_for_inputs();
-  if (!p.late) let_next_start();
+  let_next_start();
+
+  if (warp_index() == 0) {
+    const int count = list_segments(p, first_row, segments);
+    if (lane_index() == 0) segment_count = count;
+  }
   __syncthreads();
   const int count = segment_count;
   const int at = result_token() * p.hidden + first_row + result_row();
@@ -148,24 +154,21 @@ __global__ void __launch_bounds__(kWarps * 32, kBlocks) down(const Mixture p) {
   // The warps take the chunks of all segments in turn.
   int index = 0, first = warp_index() * kColumns;
   Segment segment = segments[0];
-  Chunk<kSteps> chunk;
-  const auto load_next = [&] {
+  auto& chunk = Chunk<kSteps>::of_warp();
+  const auto find_chunk = [&] {
     while (first >= segment.width) {
       if (++index == count) return false;
       first -= ceil_div(segment.width, kColumns) * kColumns;
       segment = segments[index];
     }
-    const bf16* top = segment.rows + lane_row() * segment.width;
-    chunk.load(top, top + 8 * segment.width, first, segment.width);
     return true;
   };
   float4 sum = {};
-  while (load_next()) {
-    chunk.multiply(sum, p.activations + lane_row() * p.columns() + segment.column, lane_row() < p.tokens);
-    if (index + p.late >= count) let_next_start();
-    first += kWarps * kColumns;
+  for (; find_chunk(); first += kWarps * kColumns) {
+    const bf16* x_row = p.activations + lane_row() * p.columns() + segment.column;
+    chunk.fetch(Rows::run(segment.rows, segment.width), first);
+    chunk.multiply(sum, x_row, lane_row() < p.tokens, first, segment.width);
   }
-  let_next_start();
   sums.put(sum);
   __syncthreads();
   if (result_token() < p.tokens) {
@@ -190,13 +193,7 @@ ffi::Error run_gate_up(Queue queue, AnyBuffer x, AnyBuffer ids, AnyBuffer weight
   p.routed.gate = data<bf16>(gate), p.routed.up = data<bf16>(up);
   p.shared.gate = rest.next<bf16>(shared_width), p.shared.up = rest.next<bf16>(shared_width);
   p.cores = Queue::cores();
-  p.prefetch = std::min(shared_width, (tune("GPRE", 24) << 20) / (4 * p.hidden)), p.piece = tune("GP", 16) << 10;
-  const unsigned blocks = p.columns() / 8;
-  const int g = tune("G", 0);
-  if (g == 1) return queue.launch(gate_up<8, 8, 2>, {blocks, 256}, p);
-  if (g == 2) return queue.launch(gate_up<8, 2, 5>, {blocks, 256}, p);
-  if (g == 3) return queue.launch(gate_up<4, 4, 6>, {blocks, 128}, p);
-  return queue.launch(gate_up<8, 4, 3>, {blocks, 256}, p);
+  return queue.launch(gate_up<8, 4>, {unsigned(p.columns() / 8), 8 * 32, 8 * sizeof(Chunk<4>)}, p);
 }
 
 ffi::Error run_down(Queue queue, AnyBuffer activations, AnyBuffer ids, AnyBuffer routed, ffi::RemainingArgs operands,
@@ -205,17 +202,14 @@ ffi::Error run_down(Queue queue, AnyBuffer activations, AnyBuffer ids, AnyBuffer
   Mixture p = mixture(ids, size(routed, 0), size(routed, 1), size(routed, 2), shared_width);
   p.activations = data<bf16>(activations), p.routed.down = data<bf16>(routed), p.out = data<bf16>(out);
   p.shared.down = rest.next<bf16>(shared_width), p.residual = rest.next<bf16>(residual);
-  p.down_prefetch = tune("DPRE", 1), p.late = tune("DLATE", 2);
   const unsigned tiles = p.hidden / kTileRows;
-  const int d = tune("D", 0);
-  if (d == 1) return queue.launch(down<22, 4, 1>, {tiles, 22 * 32}, p);
-  if (d == 2) return queue.launch(down<11, 4, 2>, {tiles, 11 * 32}, p);
-  if (d == 3) return queue.launch(down<16, 2, 2>, {tiles, 16 * 32}, p);
-  return queue.launch(down<16, 4, 1>, {tiles, 512}, p);
+  // Blocks that start early go to whichever cores are free first. Long chunks also keep two from sharing one.
+  if (has_room_for_long_chunks()) return queue.launch(down<16, 8>, {tiles, 16 * 32, 16 * sizeof(Chunk<8>)}, p);
+  return queue.launch(down<16, 4>, {tiles, 16 * 32, 16 * sizeof(Chunk<4>)}, p);
 }
 
 DSV2_HANDLER(FewExpertsGateUp, run_gate_up,
-             .Arg<AnyBuffer>()    // x
+             .Arg<AnyBuffer>()      // x
                  .Arg<AnyBuffer>()  // ids
                  .Arg<AnyBuffer>()  // weights
                  .Arg<AnyBuffer>()  // gate
@@ -225,7 +219,7 @@ DSV2_HANDLER(FewExpertsGateUp, run_gate_up,
                  .Attr<int>("shared_width"));
 
 DSV2_HANDLER(FewExpertsDown, run_down,
-             .Arg<AnyBuffer>()    // activations
+             .Arg<AnyBuffer>()      // activations
                  .Arg<AnyBuffer>()  // ids
                  .Arg<AnyBuffer>()  // down
                  .RemainingArgs()

@@ -18,7 +18,7 @@ struct Absorption {
   const int* slots;
   bf16 *out, *pages;
   int64_t capacity;  // The cache's slots.
-  int tokens, heads, head_rows, nope, rope, latent, late;
+  int tokens, heads, head_rows, nope, rope, latent;
 
   __device__ const bf16* query(int token, int head) const { return q + (token * heads + head) * (nope + rope); }
   __device__ bf16* absorbed(int token, int head) const { return out + (token * heads + head) * (latent + rope); }
@@ -109,20 +109,20 @@ __device__ void write_row(const Absorption& p, int token) {
   if (written && mine < p.latent) *reinterpret_cast<uint4*>(to + mine) = scaled(values, scale, norm);
 }
 
+// Without a number of blocks to aim for, the compiler saves registers by waiting for one load after another.
 template <int kTokenTiles, int kSteps>
-__global__ void __launch_bounds__(kWarps * 32, kTokenTiles * kSteps <= 8 ? 6 : 4) mla_absorb(const Absorption p) {
+__global__ void __launch_bounds__(kWarps * 32, kTokenTiles* kSteps <= 8 ? 6 : 4) mla_absorb(const Absorption p) {
   const int job = int(blockIdx.x) - p.latent / kBlockColumns, head = blockIdx.y;
   const int first_token = blockIdx.z * kTokenTiles * kTileTokens;
   const int tokens = min(kTokenTiles * kTileTokens, p.tokens - first_token);
   const bf16* keys_up = p.kv_b + int64_t(head) * p.head_rows * p.latent;
 
-  if (!p.late) let_next_start();
+  let_next_start();
   if (job < 0 && p.nope && threadIdx.x == 0 && blockIdx.z == 0) {
     prefetch(keys_up + blockIdx.x * p.nope * kBlockColumns, p.nope * kBlockColumns * sizeof(bf16));
   }
   if (job == 1 && head == 0 && threadIdx.x == 0) prefetch(p.norm, p.latent * sizeof(bf16));
   wait_for_inputs();
-  if (p.late) let_next_start();
 
   if (job < 0) {
     absorb<kTokenTiles, kSteps>(p, keys_up, head, first_token);
@@ -143,15 +143,16 @@ ffi::Error run(Queue queue, AnyBuffer q, AnyBuffer kv, AnyBuffer norm, AnyBuffer
   p.capacity = int64_t(size(*pages, 0)) * size(*pages, 1);
   p.tokens = size(q, 0), p.heads = size(q, 1), p.head_rows = size(kv_b, 0) / p.heads;
   p.rope = 2 * size(cos, 1), p.nope = size(q, 2) - p.rope, p.latent = size(norm, 0);
-  p.late = tune("LATE", 1) & 2;
   const int tiles = p.tokens <= kTileTokens ? 1 : 4;
   const dim3 grid(p.latent / kBlockColumns + 2, p.heads, ceil_div(p.tokens, tiles * kTileTokens));
-  auto kernel = tiles > 1 ? mla_absorb<4, 4> : p.nope == 192 ? mla_absorb<1, 12> : p.nope == 128 ? mla_absorb<1, 8> : mla_absorb<1, 4>;
+  auto kernel = tiles == 1 ? mla_absorb<1, 4> : mla_absorb<4, 4>;
+  if (tiles == 1 && p.nope == 128) kernel = mla_absorb<1, 8>;
+  if (tiles == 1 && p.nope == 192) kernel = mla_absorb<1, 12>;
   return queue.launch(kernel, {grid, kWarps * 32}, p);
 }
 
 DSV2_HANDLER(MlaAbsorb, run,
-             .Arg<AnyBuffer>()    // q
+             .Arg<AnyBuffer>()      // q
                  .Arg<AnyBuffer>()  // kv
                  .Arg<AnyBuffer>()  // norm
                  .Arg<AnyBuffer>()  // kv_b

@@ -12,50 +12,36 @@ struct Projection {
   const bf16* weights[kMostWeights];
   void* outputs[kMostWeights];
   int rows[kMostWeights];
-  int tokens, width, cores, prefetch, late, piece;
+  int tokens, width;
   float eps;
   bool gated, float_output;
 };
 
-// A block's rows: 8 from `top` and 8 from `bottom`, of which those inside the matrix count.
+// A block's weights, and the part of an output that it makes.
 struct Tile {
-  const bf16 *top, *bottom;
+  Rows weights;
   void* output;
-  int top_row, bottom_row, rows;
+  int first_row, rows;  // `rows` counts all of the matrix's.
 
   __device__ Tile(const Projection& p, int index) {
-    top = p.weights[0], output = p.outputs[0], rows = p.rows[0];
+    const bf16* matrix = p.weights[0];
+    output = p.outputs[0], rows = p.rows[0];
     if (p.gated) {
-      bottom = p.weights[1], top_row = bottom_row = index * 8;
+      first_row = index * 8;
+      const int64_t offset = int64_t(first_row) * p.width;
+      weights = {matrix + offset, p.weights[1] + offset, p.width, rows - first_row, rows - first_row};
       return;
     }
 #pragma unroll
     for (int i = 1; i < kMostWeights; ++i) {
       if (index * kTileRows < rows) break;
       index -= ceil_div(rows, kTileRows);
-      top = p.weights[i], output = p.outputs[i], rows = p.rows[i];
+      matrix = p.weights[i], output = p.outputs[i], rows = p.rows[i];
     }
-    bottom = top, top_row = index * kTileRows, bottom_row = top_row + 8;
-  }
-
-  __device__ const bf16* row(int i, int width) const {
-    return (i < 8 ? top : bottom) + int64_t(min(i < 8 ? top_row + i : bottom_row + i - 8, rows - 1)) * width;
+    first_row = index * kTileRows;
+    weights = Rows::run(matrix + int64_t(first_row) * p.width, p.width, rows - first_row);
   }
 };
-
-// Only some blocks find room beside the kernels before, so the first on each core fetches for later ones too.
-__device__ void prefetch_weights(const Projection& p) {
-  if (blockIdx.x >= p.cores || threadIdx.x) return;
-  const int row_bytes = p.width * sizeof(bf16);
-  if (p.norm && blockIdx.x == 0) prefetch(p.norm, row_bytes);
-#pragma unroll 1
-  for (int index = blockIdx.x; index < p.prefetch; index += p.cores) {
-    const Tile tile(p, index);
-    const int rows = min(p.gated ? 8 : kTileRows, tile.rows - tile.top_row);
-    prefetch_gently(tile.row(0, p.width), rows * row_bytes, p.piece);
-    if (p.gated) prefetch_gently(tile.row(8, p.width), rows * row_bytes, p.piece);
-  }
-}
 
 __device__ uint4 times(uint4 a, uint4 b) {
   auto two = [](uint32_t a, uint32_t b) {
@@ -65,36 +51,34 @@ __device__ uint4 times(uint4 a, uint4 b) {
   return {two(a.x, b.x), two(a.y, b.y), two(a.z, b.z), two(a.w, b.w)};
 }
 
-template <bool kNorm, int kWarps, int kSteps, int kBlocks>
-__global__ void __launch_bounds__(kWarps * 32, kBlocks) project(const Projection p) {
+template <bool kNorm, int kWarps, int kSteps>
+__global__ void __launch_bounds__(kWarps * 32, 128 / (kWarps * kSteps)) project(const Projection p) {
   __shared__ Sums<kWarps> sums;
   __shared__ float square_sums[kWarps][kTileTokens];
 
-  if (!p.late) let_next_start();
-  prefetch_weights(p);
   const Tile tile(p, blockIdx.x);
-  const bf16 *top = tile.row(lane_row(), p.width), *bottom = tile.row(lane_row() + 8, p.width);
+  auto& chunk = Chunk<kSteps>::of_warp();
   const bf16* x_row = p.x + lane_row() * p.width;
-  const int row = result_row(), token = result_token(), at = token * tile.rows + tile.top_row + row;
-  const bool has_result = token < p.tokens && tile.top_row + row < tile.rows && !(p.gated && row >= 8);
+  const int row = result_row(), token = result_token(), at = token * tile.rows + tile.first_row + row;
+  const bool has_result = token < p.tokens && tile.first_row + row < tile.rows && !(p.gated && row >= 8);
   wait_for_inputs();
-  if (p.late) let_next_start();
+  let_next_start();
 
   const bf16 residual = has_result && p.residual ? p.residual[at] : bf16{};
   float4 sum = {};
   float square = 0;
 #pragma unroll 1
   for (int first = warp_index() * kSteps * kStep; first < p.width; first += kWarps * kSteps * kStep) {
-    Chunk<kSteps> chunk;
-    chunk.load(top, bottom, first, p.width);
+    chunk.fetch(tile.weights, first);
     uint4 x[kSteps], norm[kSteps];
-    chunk.load_beside(x, x_row, lane_row() < p.tokens);
-    if constexpr (kNorm) chunk.load_beside(norm, p.norm, lane_row() < p.tokens);
+    chunk.load_beside(x, x_row, lane_row() < p.tokens, first, p.width);
+    if constexpr (kNorm) chunk.load_beside(norm, p.norm, lane_row() < p.tokens, first, p.width);
     issue_loads();
     if constexpr (kNorm) {
 #pragma unroll
       for (int s = 0; s < kSteps; ++s) square += squares(x[s]), x[s] = times(x[s], norm[s]);
     }
+    wait_for_copies();
     chunk.multiply(sum, x);
   }
   sums.put(sum);
@@ -122,34 +106,41 @@ __global__ void __launch_bounds__(kWarps * 32, kBlocks) project(const Projection
   }
 }
 
-ffi::Error run(Queue queue, ffi::AnyBuffer x, ffi::RemainingArgs operands, ffi::RemainingRets results, bool norm,
-               float eps, bool gated, bool residual) {
+template <bool kNorm, int kWarps, int kSteps>
+ffi::Error launch(Queue& queue, const Projection& p, unsigned tiles) {
+  return queue.launch(project<kNorm, kWarps, kSteps>, {tiles, kWarps * 32, kWarps * sizeof(Chunk<kSteps>)}, p);
+}
+
+using ffi::AnyBuffer;
+
+ffi::Error run(Queue queue, AnyBuffer x, ffi::RemainingArgs operands, ffi::RemainingRets results, bool norm, float eps,
+               bool gated, bool residual) {
   Optionals rest(operands);
   Projection p{data<bf16>(x), rest.next<bf16>(norm), rest.next<bf16>(residual)};
   int tiles = 0;
   for (size_t i = 0; i < results.size(); ++i) {
-    const ffi::AnyBuffer output = **results.get<ffi::AnyBuffer>(i);
+    const AnyBuffer output = **results.get<AnyBuffer>(i);
     p.weights[i] = rest.next<bf16>(true), p.outputs[i] = output.untyped_data(), p.rows[i] = size(output, 1);
     p.float_output = output.element_type() == ffi::F32;
     tiles += ceil_div(p.rows[i], gated ? 8 : kTileRows);
   }
   if (gated) p.weights[1] = rest.next<bf16>(true);
-  p.tokens = size(x, 0), p.width = size(x, 1), p.cores = Queue::cores(), p.eps = eps, p.gated = gated;
-  p.piece = (norm ? tune("NP", 64) : tune("OP", 16)) << 10;
-  p.prefetch = std::min(tiles, (tune("PPRE", 16) << 20) / (kTileRows * p.width * 2)), p.late = tune("LATE", 1) & (norm ? 1 : 16);
-  const int shape = norm ? tune("PN", 0) : tune("PO", 0);
-  if (shape == 1) return queue.launch(norm ? project<true, 16, 4, 1> : project<false, 16, 4, 2>, {tiles, 512}, p);
-  if (shape == 2) return queue.launch(norm ? project<true, 8, 2, 4> : project<false, 8, 2, 4>, {tiles, 256}, p);
-  return queue.launch(norm ? project<true, 8, 4, 2> : project<false, 8, 4, 3>, {tiles, 256}, p);
+  p.tokens = size(x, 0), p.width = size(x, 1), p.eps = eps, p.gated = gated;
+
+  // Small blocks leave room for the next kernel to start. But where a core gets only one, that has to keep it busy.
+  if (norm) return launch<true, 8, 4>(queue, p, tiles);
+  if (tiles > Queue::cores()) return launch<false, 8, 4>(queue, p, tiles);
+  if (p.width > 4096 && has_room_for_long_chunks()) return launch<false, 16, 8>(queue, p, tiles);
+  return launch<false, 8, 8>(queue, p, tiles);
 }
 
-}  // namespace dsv2
-
-DSV2_HANDLER(Project, dsv2::run,
-             .Arg<xla::ffi::AnyBuffer>()
-                 .RemainingArgs()
+DSV2_HANDLER(Project, run,
+             .Arg<AnyBuffer>()
+                 .RemainingArgs()  // The norm, the residual and the weights.
                  .RemainingRets()
                  .Attr<bool>("norm")
                  .Attr<float>("eps")
                  .Attr<bool>("gated")
                  .Attr<bool>("residual"));
+
+}  // namespace dsv2

@@ -8,29 +8,28 @@ constexpr int kWarps = 4, kSteps = 4;
 
 template <int kTokenTiles>
 __global__ void __launch_bounds__(kWarps * 32)
-    value_up(const bf16* o, const bf16* kv_b, bf16* out, int tokens, int latent, int head_rows, int value, int late) {
+    value_up(const bf16* o, const bf16* kv_b, bf16* out, int tokens, int latent, int head_rows, int value) {
   __shared__ Sums<kWarps> block_sums[kTokenTiles];
   const int head = blockIdx.y, heads = gridDim.y;
   const int first_row = blockIdx.x * kTileRows, first_token = blockIdx.z * kTokenTiles * kTileTokens;
   const bf16* tile = kv_b + int64_t((head + 1) * head_rows - value + first_row) * latent;
 
-  if (!late) let_next_start();
+  let_next_start();
   if (threadIdx.x == 0 && blockIdx.z == 0) prefetch(tile, kTileRows * latent * sizeof(bf16));
   wait_for_inputs();
-  if (late) let_next_start();
 
+  auto& chunk = Chunk<kSteps>::of_warp();
   float4 sums[kTokenTiles] = {};
 #pragma unroll 1
   for (int first = warp_index() * kSteps * kStep; first < latent; first += kWarps * kSteps * kStep) {
-    Chunk<kSteps> chunk;
-    chunk.load(tile + lane_row() * latent, tile + (lane_row() + 8) * latent, first, latent);
+    chunk.fetch(Rows::run(tile, latent), first);
     uint4 x[kTokenTiles][kSteps];
 #pragma unroll
     for (int i = 0; i < kTokenTiles; ++i) {
       const int token = first_token + i * kTileTokens + lane_row();
-      chunk.load_beside(x[i], o + (token * heads + head) * latent, token < tokens);
+      chunk.load_beside(x[i], o + (token * heads + head) * latent, token < tokens, first, latent);
     }
-    issue_loads();
+    wait_for_copies();
 #pragma unroll
     for (int i = 0; i < kTokenTiles; ++i) chunk.multiply(sums[i], x[i]);
   }
@@ -46,14 +45,17 @@ __global__ void __launch_bounds__(kWarps * 32)
   }
 }
 
-ffi::Error run(Queue queue, ffi::AnyBuffer o, ffi::AnyBuffer kv_b, ffi::Result<ffi::AnyBuffer> out) {
+using ffi::AnyBuffer;
+
+ffi::Error run(Queue queue, AnyBuffer o, AnyBuffer kv_b, ffi::Result<AnyBuffer> out) {
   const int tokens = size(o, 0), heads = size(o, 1), value = size(*out, 2);
   const int tiles = tokens <= kTileTokens ? 1 : 4;
   const dim3 grid(value / kTileRows, heads, ceil_div(tokens, tiles * kTileTokens));
-  return queue.launch(tiles == 1 ? value_up<1> : value_up<4>, {grid, kWarps * 32}, data<bf16>(o), data<bf16>(kv_b),
-                      data<bf16>(out), tokens, size(o, 2), size(kv_b, 0) / heads, value, tune("LATE", 1) & 4);
+  return queue.launch(tiles == 1 ? value_up<1> : value_up<4>, {grid, kWarps * 32, kWarps * sizeof(Chunk<kSteps>)},
+                      data<bf16>(o), data<bf16>(kv_b), data<bf16>(out), tokens, size(o, 2), size(kv_b, 0) / heads,
+                      value);
 }
 
-}  // namespace dsv2
+DSV2_HANDLER(ValueUp, run, .Arg<AnyBuffer>().Arg<AnyBuffer>().Ret<AnyBuffer>());
 
-DSV2_HANDLER(ValueUp, dsv2::run, .Arg<xla::ffi::AnyBuffer>().Arg<xla::ffi::AnyBuffer>().Ret<xla::ffi::AnyBuffer>());
+}  // namespace dsv2
