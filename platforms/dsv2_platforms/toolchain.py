@@ -39,20 +39,15 @@ def _version(path: str) -> str | None:
 
 
 @functools.cache
-def _wheel_folders() -> tuple[Path, ...]:
+def _in_wheels(program: str) -> list[str]:
     spec = importlib.util.find_spec("nvidia")
     roots = spec.submodule_search_locations or () if spec else ()
-    return tuple(Path(root, wheel, "bin") for wheel in ("cu13", "cuda_nvcc") for root in roots)
+    return [str(Path(root, wheel, "bin", program)) for wheel in ("cu13", "cuda_nvcc") for root in roots]
 
 
-def _cuda_places(program: str) -> list[str]:
-    """The toolkit that JAX was pointed at, then the environment's wheels, then the system's toolkit."""
-
-    def under(*variables: str) -> list[Path]:
-        return [Path(os.environ[name], "bin") for name in variables if os.environ.get(name)]
-
-    folders = [*under("CUDA_ROOT"), *_wheel_folders(), *under("CUDA_HOME", "CUDA_PATH")]
-    return [*(str(folder / program) for folder in folders), program, f"/usr/local/cuda/bin/{program}"]
+def _in_system(program: str) -> list[str]:
+    toolkits = filter(None, [os.environ.get("CUDA_HOME"), "/usr/local/cuda"])
+    return [program, *(str(Path(toolkit, "bin", program)) for toolkit in toolkits)]
 
 
 def _first(program: str, places: list[str], advice: str, variable: str = "", oldest: tuple[int, ...] = ()) -> Tool:
@@ -69,12 +64,13 @@ def _first(program: str, places: list[str], advice: str, variable: str = "", old
 
 def nvcc() -> Tool:
     advice = "pip install 'dsv2[cuda13]' or install a CUDA toolkit (the cuda12 extra has ptxas but no nvcc)"
-    return _first("nvcc", _cuda_places("nvcc"), advice, "DSV2_NVCC", _OLDEST_NVCC)
+    return _first("nvcc", _in_wheels("nvcc") + _in_system("nvcc"), advice, "DSV2_NVCC", _OLDEST_NVCC)
 
 
 def ptxas() -> Tool:
-    advice = "pip install 'dsv2[cuda13]', or 'dsv2[cuda12]', which brings nvidia-cuda-nvcc-cu12"
-    return _first("ptxas", _cuda_places("ptxas"), advice, oldest=_OLDEST_PTXAS)
+    """The one that Mosaic GPU will run, which looks on PATH and in the system's toolkit before the wheels."""
+    advice = "pip install 'dsv2[cuda13]' or 'dsv2[cuda12]' (nvidia-cuda-nvcc-cu12), and put its ptxas first on PATH"
+    return _first("ptxas", _in_system("ptxas") + _in_wheels("ptxas"), advice, oldest=_OLDEST_PTXAS)
 
 
 def cxx() -> Tool:

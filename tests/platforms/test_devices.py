@@ -73,7 +73,8 @@ def fake_tool(folder, name, version):
 @pytest.mark.parametrize(("version", "reason"), [(None, "ptxas was not found"), ("11.8.89", "is version 11.8.89")])
 def test_ptxas_missing_or_too_old(signature, tmp_path, monkeypatch, version, reason):
     places = [fake_tool(tmp_path, "ptxas", version)] if version else []
-    monkeypatch.setattr(toolchain, "_cuda_places", lambda program: places)
+    monkeypatch.setattr(toolchain, "_in_system", lambda program: places)
+    monkeypatch.setattr(toolchain, "_in_wheels", lambda program: [])
     selection = toy.declare(Candidate("mosaic", toy.portable, Requires(tools=("ptxas",)))).select(signature)
     verdict = selection.verdicts["mosaic"]
     assert (selection.selected, verdict.status) == ("xla", Status.NOT_BUILT)
