@@ -23,10 +23,16 @@ _MARKS = (
 )
 
 
+def as_path(location: Location) -> Path:
+    if not isinstance(location, str | os.PathLike):
+        raise Error(f"A file is given by its path, not {type(location).__name__}.")
+    return Path(os.path.expanduser(location))
+
+
 def read_text(path: Location, *, limit: int = MAX_BYTES) -> str:
     """A UTF-8, UTF-16 or UTF-32 file's text, without its byte-order mark and with "\\n" for every line end."""
     try:
-        with Path(path).open("rb") as file:
+        with as_path(path).open("rb") as file:
             # A pipe reports no size, so the read is bounded too.
             too_large = os.fstat(file.fileno()).st_size > limit or len(data := file.read(limit + 1)) > limit
     except OSError as error:

@@ -94,6 +94,8 @@ class Config:
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], *, name: str = "config") -> "Config":
         """Reads a parsed `config.json`, which errors call `name`. Keys that change nothing here are ignored."""
+        if not isinstance(values, Mapping):
+            raise Error(f"Config.from_dict takes a dict, not {type(values).__name__}. Config.from_file reads a file.")
         try:
             return cls(**_read(Fields(values)))
         except Error as error:

@@ -65,6 +65,8 @@ def read_rope(config: Fields) -> RopeConfig:
     # transformers 5 writes `rope_parameters`; a `rope_scaling` beside it was added by hand, and wins there too.
     table = Fields({**config.table("rope_parameters").values, **config.table("rope_scaling").values})
     named = config.table("rope_scaling") if config.table("rope_scaling").values else table
+    if "factor" in named and "rope_type" not in named and "type" not in named:
+        raise Error('The rope has a factor but no rope_type. For YaRN, add "rope_type": "yarn" beside it.')
     kind = named.choice("rope_type", ("default", "yarn", "per_pair"), named.get("type", "default"))
     theta = table.number("rope_theta", config.get("rope_theta", 10000.0))
     if theta <= 1:

@@ -1,12 +1,14 @@
 """The small files that travel with a model's weights."""
 
 import json
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dsv2.files import Location, parse_json, read_text
+from dsv2.errors import Error
+from dsv2.files import Location, as_path, parse_json, read_json, read_text
 
 _FILES = {
     "tokenizer": "tokenizer.json",
@@ -48,18 +50,38 @@ class Assets:
         """Takes the user's tokenizer.json (or the folder it is in) and template file in place of the publisher's."""
         assets = self
         if tokenizer is not None:
-            path = Path(tokenizer, _FILES["tokenizer"]) if Path(tokenizer).is_dir() else Path(tokenizer)
+            if os.path.isdir(path := as_path(tokenizer)):
+                path /= _FILES["tokenizer"]
             assets = replace(assets, tokenizer=read_text(path))
             for field in ("tokenizer_config", "chat_template"):
                 beside = path.with_name(_FILES[field])
                 if self.tokenizer_config is None and getattr(self, field) is None and beside.is_file():
                     assets = replace(assets, **{field: read_text(beside)})
         if chat_template is not None:
-            assets = replace(assets, chat_template=read_text(chat_template))
+            assets = replace(assets, chat_template=_read_template(chat_template))
         return assets
 
     def __repr__(self) -> str:
         return f"Assets({', '.join(self.files())})"
+
+
+def template_in(settings: Mapping[str, Any]) -> str | None:
+    """The chat template of a `tokenizer_config.json`, which may list several by name."""
+    source = settings.get("chat_template")
+    if isinstance(source, list):
+        source = next((t.get("template") for t in source if isinstance(t, dict) and t.get("name") == "default"), None)
+    return source if isinstance(source, str) else None
+
+
+def _read_template(location: Location) -> str:
+    path = as_path(location)
+    if "{{" in str(path) and not os.path.exists(path):
+        raise Error("chat_template takes a file's path, not the template's text.")
+    if path.suffix != ".json":
+        return read_text(path)
+    if not (source := template_in(read_json(path))):
+        raise Error(f"{path} holds no chat_template. Give a .jinja file, or a tokenizer_config.json that has one.")
+    return source
 
 
 def as_list(value: Any) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from dsv2.errors import Error
 from dsv2.files import Location
-from dsv2.text.assets import Assets
+from dsv2.text.assets import Assets, template_in
 from dsv2.text.chat import ChatTemplate
 from dsv2.text.codec import Codec
 from dsv2.text.stream import TextStream
@@ -69,12 +69,7 @@ class Tokenizer:
 
     @cached_property
     def _template_source(self) -> str:
-        source: Any = self._assets.chat_template or self._settings.get("chat_template")
-        if isinstance(source, list):
-            source = next(
-                (t.get("template") for t in source if isinstance(t, dict) and t.get("name") == "default"), None
-            )
-        if not source or not isinstance(source, str):
+        if not (source := self._assets.chat_template or template_in(self._settings)):
             raise Error("This model has no chat template. Give one with --chat-template (chat_template= in Python).")
         return source
 

@@ -162,3 +162,14 @@ def test_the_notebook_display_escapes_text():
     assert "&lt;script&gt;" in shown
     assert "<script>" not in shown
     assert "58 of 61" in shown
+
+
+def test_a_factor_that_would_be_ignored_is_refused():
+    with pytest.raises(dsv2.Error, match="factor.*no rope_type"):
+        dsv2.Config.from_dict(PRESETS["v2-lite"].to_dict() | {"rope_scaling": {"factor": 4}})
+
+
+@pytest.mark.parametrize(("read", "given"), [(dsv2.Config.from_dict, "config.json"), (dsv2.Config.from_file, {})])
+def test_a_path_and_a_dict_are_not_mistaken_for_each_other(read, given):
+    with pytest.raises(dsv2.Error, match=f"not {type(given).__name__}"):
+        read(given)

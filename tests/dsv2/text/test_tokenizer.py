@@ -157,6 +157,33 @@ def test_what_a_checkpoint_lacks_can_be_supplied(tmp_path):
     assert tokenizer.encode_chat(user("Hi")) == TOKENIZER.encode("Q:\nHi")
 
 
+def test_a_template_may_be_given_as_the_json_file_that_holds_it():
+    tokenizer = Tokenizer.from_assets(
+        replace(ASSETS, chat_template="other"), chat_template=WITH_TOKENIZER / "tokenizer_config.json"
+    )
+    assert tokenizer.encode_chat(user("Hi")) == TOKENIZER.encode_chat(user("Hi"))
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [(WITH_TOKENIZER / "config.json", "holds no chat_template"), ("{{ messages }}" * 30, "not the template's text")],
+)
+def test_what_is_no_template_file_is_refused(given, message):
+    with pytest.raises(dsv2.Error, match=message):
+        ASSETS.with_files(chat_template=given)
+
+
+def test_supplied_files_may_lie_under_the_home_folder(monkeypatch):
+    monkeypatch.setenv("HOME", str(WITH_TOKENIZER.parent))
+    assert Assets().with_files("~/v2-lite") == Assets().with_files(WITH_TOKENIZER)
+    assert dsv2.Config.from_file("~/v2-lite/config.json").model_type == "deepseek_v2"
+
+
+def test_a_tokenizer_object_is_refused():
+    with pytest.raises(dsv2.Error, match="path"):
+        ASSETS.with_files(TOKENIZER)
+
+
 def test_a_stream_gives_each_character_whole_and_at_once():
     stream = TOKENIZER.stream()
     assert [stream.push(token) for token in TOKENIZER.encode("é🐝!")] == ["", "", "é", "", "", "", "🐝", "!"]
