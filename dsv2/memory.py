@@ -1,6 +1,7 @@
 """How much memory a model's weights need and how much there is, known before anything is downloaded or allocated."""
 
 import math
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -67,7 +68,10 @@ def memory_advice(device: jax.Device) -> str:
     sharded = f"{smaller}, or spread it over more devices with --mesh."
     if device.platform == "tpu":
         return sharded
-    return f"JAX takes 75% of a card unless XLA_CLIENT_MEM_FRACTION says otherwise; 0.95 is about the most. {sharded}"
+    # JAX refuses to start when both of its names for this are set.
+    setting = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    setting = setting if os.environ.get(setting) else "XLA_CLIENT_MEM_FRACTION"
+    return f"JAX takes 75% of a card unless {setting} says otherwise; 0.95 is about the most. {sharded}"
 
 
 def describe_bytes(count: int) -> str:
@@ -75,4 +79,6 @@ def describe_bytes(count: int) -> str:
 
 
 def _local(devices: Iterable[jax.Device]) -> list[jax.Device]:
-    return [device for device in devices if device.process_index == jax.process_index()]
+    if not (local := [device for device in devices if device.process_index == jax.process_index()]):
+        raise Error(f"The mesh has none of this process's devices. Give one that spans all {jax.device_count()}.")
+    return local

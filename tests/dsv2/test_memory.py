@@ -19,11 +19,23 @@ def needed(config, mesh=None):
     return memory.bytes_per_device(weight.get_raw_value() for weight in weights)
 
 
-def test_v2_lite_needs_more_than_jax_takes_of_a_40_gb_card():
+def test_v2_lite_needs_more_than_jax_takes_of_a_40_gb_card(monkeypatch):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
     weights = needed(PRESETS["v2-lite"])
     with pytest.raises(dsv2.Error, match=r"31,412,968,448 bytes.*30,000,000,000 bytes.*XLA_CLIENT_MEM_FRACTION"):
         memory.check_weights_fit("V2-Lite", weights, [card(30 * 10**9)])
     memory.check_weights_fit("V2-Lite", weights, [card(37 * 10**9)])
+
+
+def test_the_advice_names_the_setting_in_use_since_jax_refuses_both(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
+    advice = memory.memory_advice(card(1))
+    assert "XLA_PYTHON_CLIENT_MEM_FRACTION" in advice and "XLA_CLIENT_MEM_FRACTION" not in advice
+
+
+def test_a_mesh_that_leaves_this_process_out_is_refused():
+    with pytest.raises(dsv2.Error, match="none of this process's devices"):
+        memory.check_weights_fit("V2-Lite", 1, [SimpleNamespace(process_index=1)])
 
 
 def test_the_fullest_device_decides():
