@@ -18,7 +18,7 @@ from dsv2.errors import Error
 
 def run(session: Session, sampling: Sampling, rows: Rows, results: Results, max_batch: int | None) -> int:
     """Gives the number of rows that were refused."""
-    skipped, refused = from_every_host(results.done)[0], 0
+    skipped, refused = from_every_host(results.done, session.mesh)[0], 0
 
     def outcomes() -> Iterator[tuple[Row, Answer | str]]:
         """Tokenising twice, to check and to run, is what keeps memory flat."""

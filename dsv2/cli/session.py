@@ -11,6 +11,7 @@ from dsv2.engine.completion import Completion
 from dsv2.engine.engine import Engine
 from dsv2.engine.intake import Intake
 from dsv2.model import Model
+from dsv2.model.sharding import parse_mesh
 from dsv2_kernels.routing import RoutePolicy
 from dsv2_platforms import kernels_used
 
@@ -28,12 +29,12 @@ class Session:
         tokenizer: Path | None,
         chat_template: Path | None = None,
     ) -> None:
-        self._dtype, self._mesh, self._route = dtype, mesh, RoutePolicy.parse(route)
+        self._dtype, self.mesh, self._route = dtype, parse_mesh(mesh), RoutePolicy.parse(route)
         self._checkpoint = checkpoint = open_checkpoint(source)
         if checkpoint.notice:
             notice(checkpoint.notice)
         assets = checkpoint.assets.with_files(tokenizer, chat_template)
-        self.intake = Intake(checkpoint.config, assets, self._route)
+        self.intake = Intake(checkpoint.config, assets, self._route, self.mesh)
         # Base models ship chat templates too, so only the name tells them apart.
         named = re.search(r"(?i)[-_](chat|instruct)(?![a-z])", Path(checkpoint.name).name)
         self.made_for_chat = bool(
@@ -43,7 +44,7 @@ class Session:
 
     def load(self) -> Model:
         start = time.perf_counter()
-        model = self._checkpoint.load(dtype=self._dtype, mesh=self._mesh, route=self._route)
+        model = self._checkpoint.load(dtype=self._dtype, mesh=self.mesh, route=self._route)
         self._load_seconds = time.perf_counter() - start
         return model
 

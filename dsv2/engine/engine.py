@@ -54,13 +54,14 @@ class Engine:
         # Routes are picked on the host, so one that overrides the model's needs only a stand-in without weights.
         self._planner = model if route is None else abstract_model(model.config, model.dtype, model.mesh, route)
         on_cpu = self._devices[0].platform == "cpu"
-        self._buckets = Buckets.choose(model, on_cpu, free_memory(self._devices), max_batch, step_tokens)
+        self._buckets = Buckets.choose(model, on_cpu, free_memory(self._devices, model.mesh), max_batch, step_tokens)
         limits = self._buckets.limits
         self._plan = CachePlan(
             page_bytes=page_bytes(model.config, model.dtype),
             workspace=limits.step_tokens * activation_bytes(model),
             most=limits.batch * pages_for(context),
             fixed=None if cache_tokens is None else pages_for(cache_tokens),
+            mesh=model.mesh,
         )
         self.pool = PagePool(0, PAGE_SIZE)
         self.compile_seconds = 0.0
@@ -110,7 +111,8 @@ class Engine:
                 demand = job.demand
                 job.weights = self._prepare(demand.working_set(self._buckets.limits.batch), demand.longest_prompt)
                 job.scheduler.pool, self._job = self.pool, job
-            self._intact, grown = False, []
+            self._intact = False
+            grown: list[Answer] = []
             while not grown and ((batch := job.scheduler.schedule()) or job.rows):
                 previous, rows = job.sampled, job.rows
                 self._launch(job, batch)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from dsv2.config import Config
 from dsv2.engine.answer import Answer
@@ -22,7 +23,9 @@ type Prompt = str | Sequence[int] | Messages | Mapping[str, Any]
 
 
 class Intake:
-    def __init__(self, config: Config, assets: Assets, route: RoutePolicy, max_context: int | None = None) -> None:
+    def __init__(
+        self, config: Config, assets: Assets, route: RoutePolicy, mesh: Mesh | None, max_context: int | None = None
+    ) -> None:
         self.context = config.max_position_embeddings
         if max_context is not None:
             if not is_integer(max_context) or not 1 <= max_context <= self.context:
@@ -38,7 +41,7 @@ class Intake:
             top_p=given.top_p,
             stop_tokens=frozenset(given.stop_tokens),
         )
-        self._seeds = random.Random(from_every_host(secrets.randbits(64))[0])
+        self._seeds = random.Random(from_every_host(secrets.randbits(64), mesh)[0])
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -52,11 +52,12 @@ class LLM:
         source = model if isinstance(model, Model) else open_checkpoint(model)
         policy = model.route if isinstance(model, Model) and route is None else RoutePolicy.parse(route)
         assets = (source.assets or Assets()).with_files(tokenizer, chat_template)
-        self._intake = Intake(source.config, assets, policy, max_context)
+        placed = source.mesh if isinstance(source, Model) else parse_mesh(mesh)
+        self._intake = Intake(source.config, assets, policy, placed, max_context)
         if isinstance(source, Model):
             _check_unchanged(source, dtype, mesh)
         else:
-            source = source.load(dtype=dtype, mesh=mesh, route=policy)
+            source = source.load(dtype=dtype, mesh=placed, route=policy)
         self._engine = Engine(source, self._intake.context, route=None if route is None else policy, **sizes)
 
     @property

@@ -46,7 +46,7 @@ def _embed(
     plan: PrefillPlan,
 ) -> tuple[Float[Array, "tokens hidden"], Places]:
     step = Step(length, jnp.zeros_like(length), table, plan)
-    return model.embed_tokens.lookup(tokens), vars(Rows.of(step, len(tokens), model.config))
+    return model.embed_tokens(tokens), vars(Rows.of(step, len(tokens), model.config))
 
 
 def _score(model: Model, x: Float[Array, "tokens hidden"], targets: Int[Array, " tokens"]) -> Float[Array, " tokens"]:

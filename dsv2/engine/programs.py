@@ -104,5 +104,5 @@ def formats(pages: Pages) -> Any:
     return jax.tree.map(lambda array: array.format, pages)
 
 
-def abstract(array: jax.Array) -> jax.ShapeDtypeStruct:
+def abstract(array: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.format)

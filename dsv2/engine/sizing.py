@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import jax
+from jax.sharding import Mesh
 
 from dsv2.engine.answer import Answer
 from dsv2.engine.hosts import from_every_host
@@ -47,6 +48,7 @@ class CachePlan:
     workspace: int  # Bytes to leave for a step's activations.
     most: int  # More pages than this could never be in use at once.
     fixed: int | None
+    mesh: Mesh | None = None
 
     def fixed_at(self, pages: int) -> "CachePlan":
         return replace(self, fixed=pages)
@@ -55,7 +57,7 @@ class CachePlan:
         """The pages to have for work that wants that many, and has a prompt that long. The cache never shrinks."""
         count = self.fixed or max(current, min(_round_up(wanted), self.most))
         if count > current:
-            free = free_memory(devices) + current * self.page_bytes
+            free = free_memory(devices, self.mesh) + current * self.page_bytes
             spare = self.workspace + SPARE_BYTES
             needed = self.fixed or pages_for(prompt_tokens)
             room = max((free - spare) // self.page_bytes, current)
@@ -71,10 +73,10 @@ class CachePlan:
         return count
 
 
-def free_memory(devices: list[jax.Device]) -> int:
+def free_memory(devices: list[jax.Device], mesh: Mesh | None) -> int:
     """The least on any device of any host."""
     free = free_bytes(devices)
-    return min(from_every_host(2**62 if free is None else max(free, 0)))
+    return min(from_every_host(2**62 if free is None else max(free, 0), mesh))
 
 
 def pages_for(tokens: int) -> int:

@@ -51,7 +51,7 @@ def embed(
     tokens, rows = packed[: shape.tokens], packed[shape.tokens :].reshape(shape.rows, -1)
     tokens = jnp.where(tokens < 0, previous[0, jnp.maximum(-1 - tokens, 0)], tokens)
     step = Step(rows[:, 0], rows[:, 1], rows[:, _FIELDS:], shape.plan)
-    return model.embed_tokens.lookup(tokens), vars(Rows.of(step, shape.tokens, model.config))
+    return model.embed_tokens(tokens), vars(Rows.of(step, shape.tokens, model.config))
 
 
 def apply_layer(
