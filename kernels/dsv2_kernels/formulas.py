@@ -13,6 +13,13 @@ def _einsum(subscripts: str, a: Array, b: Array, dtype: DTypeLike | None = None)
     return product.astype(a.dtype if dtype is None else dtype)
 
 
+def _cuda_einsum(subscripts: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
+    # cuBLAS sums in float32 either way. Asked for bf16, it writes half the bytes and can add a residual itself.
+    if a.dtype == b.dtype == (a.dtype if dtype is None else dtype) == jnp.bfloat16:
+        return jnp.einsum(subscripts, a, b)
+    return _einsum(subscripts, a, b, dtype)
+
+
 def contract(subscripts: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
     """An einsum with float32 accumulation, for small operands. The result has a's dtype unless one is given."""
     result = a.dtype if dtype is None else dtype
@@ -21,6 +28,7 @@ def contract(subscripts: str, a: Array, b: Array, dtype: DTypeLike | None = None
         a,
         b,
         cpu=lambda a, b: _einsum(subscripts, a.astype(jnp.float32), b.astype(jnp.float32), result),
+        cuda=lambda a, b: _cuda_einsum(subscripts, a, b, result),
         default=lambda a, b: _einsum(subscripts, a, b, result),
     )
 
@@ -37,10 +45,13 @@ def matmul(
         rows = jax.lax.optimization_barrier(jnp.concatenate([x, x]))
         return jax.lax.optimization_barrier(product(rows))[:1]
 
+    if x.dtype != jnp.bfloat16:
+        return product(x)
     # For a single bf16 row XLA's CPU backend copies the whole weight to float32; for two rows it does not.
-    if x.shape == (1, weight.shape[1]) and x.dtype == jnp.bfloat16:
-        return jax.lax.platform_dependent(x, cpu=product_of_two, default=product)
-    return product(x)
+    on_cpu = product_of_two if x.shape == (1, weight.shape[1]) else product
+    return jax.lax.platform_dependent(
+        x, cpu=on_cpu, cuda=lambda x: _cuda_einsum("...i,oi->...o", x, weight, dtype), default=product
+    )
 
 
 def rms_norm(x: Float[Array, "... width"], weight: Float[Array, " width"], eps: float) -> Float[Array, "... width"]:
@@ -64,6 +75,9 @@ def rope(
 def write_rows(
     pages: Float[Array, "pages page_size width"], slots: Int[Array, " tokens"], rows: Float[Array, "tokens width"]
 ) -> Float[Array, "pages page_size width"]:
-    """Puts each row in its slot, page * page_size + row. A slot outside the cache, such as -1, is not written."""
-    page, row = jnp.divmod(slots, pages.shape[1])
-    return pages.at[page, row].set(rows.astype(pages.dtype), mode="drop", wrap_negative_indices=False)
+    """Puts each row in its own slot, page * page_size + row. A slot outside the cache, such as -1, is not written."""
+    # Unless every index is promised to be distinct, a GPU writes each element with an atomic operation.
+    page, row = jnp.divmod(jnp.where(slots < 0, -1 - jnp.arange(len(slots)), slots), pages.shape[1])
+    return pages.at[page, row].set(
+        rows.astype(pages.dtype), mode="drop", wrap_negative_indices=False, unique_indices=True
+    )
