@@ -20,7 +20,7 @@ MAX_HEIGHT = 512
 
 
 class Tiles(NamedTuple):
-    count: Int[Array, ""]
+    used: Int[Array, ""]
     experts: Int[Array, " tiles"]
     choices: Int[Array, "tiles height"]  # Indices into the flattened ids; one past the end in unused places.
 
@@ -66,7 +66,7 @@ def _routed(tiles: Tiles, x: Array, weights: Array, stacks: Mlp) -> Float[Array,
         tokens, operands = _operands(tiles, tile, x, weights, stacks)
         return out.at[tokens].add(_weighted_mlp(*operands), mode="drop")
 
-    return lax.fori_loop(0, tiles.count, add_tile, jnp.zeros_like(x, jnp.float32))
+    return lax.fori_loop(0, tiles.used, add_tile, jnp.zeros_like(x, jnp.float32))
 
 
 def _routed_backward(saved: tuple[Any, ...], d_out: Array) -> tuple[Any, ...]:
@@ -82,7 +82,7 @@ def _routed_backward(saved: tuple[Any, ...], d_out: Array) -> tuple[Any, ...]:
             jax.tree.map(lambda stack, d: stack.at[tiles.experts[tile]].add(d), d_stacks, d_mlp),
         ]
 
-    sums = lax.fori_loop(0, tiles.count, add_tile, jax.tree.map(lambda a: jnp.zeros_like(a, jnp.float32), inputs))
+    sums = lax.fori_loop(0, tiles.used, add_tile, jax.tree.map(lambda a: jnp.zeros_like(a, jnp.float32), inputs))
     return None, *jax.tree.map(lambda total, primal: total.astype(primal.dtype), sums, inputs)
 
 

@@ -24,7 +24,8 @@ ffi::Error describe(CUtensorMap& map, In array, uint32_t box_rows) {
   }();
   if (!encode) return ffi::Error::Internal("the driver has no cuTensorMapEncodeTiled");
   const int stacked = array.dimensions().size() == 3;
-  const cuuint64_t stack = stacked ? size(array, 0) : 1, rows = size(array, stacked), columns = size(array, stacked + 1);
+  const cuuint64_t stack = stacked ? size(array, 0) : 1;
+  const cuuint64_t rows = size(array, stacked), columns = size(array, stacked + 1);
   const cuuint64_t shape[] = {columns, rows, stack}, strides[] = {2 * columns, 2 * columns * rows};
   const cuuint32_t box[] = {kDepth, box_rows, 1}, steps[] = {1, 1, 1};
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, array.untyped_data(), shape, strides, box,

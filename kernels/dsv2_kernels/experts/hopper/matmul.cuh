@@ -64,8 +64,8 @@ struct Ring {
   }
 };
 
-// Where half a piece's weights begin. A slice of the shared MLP is some rows of its gate and up, and some columns of its
-// down. TMA reads zeros past an edge and writes nothing there, so the pieces and the slices need not divide the widths.
+// Where half a piece's weights begin. A slice of the shared MLP is some rows of its gate and up, and some columns of
+// its down. TMA reads zeros past an edge and writes nothing there, so pieces and slices need not divide the widths.
 template <Direction kDirection>
 __device__ int3 weights_corner(const Matmul& m, int group, int column, int half, int width) {
   const int row = kDirection == kUp ? column : column + half * kHalf;

@@ -32,10 +32,10 @@ __device__ inline void arrive_after_copies(uint32_t barrier) {
 }
 
 __device__ inline void await(uint32_t barrier, uint32_t parity) {
-  asm volatile(
-      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(barrier),
-      "r"(parity)
-      : "memory");
+  asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }"
+               :
+               : "r"(barrier), "r"(parity)
+               : "memory");
 }
 
 __device__ inline void copy_16_bytes(uint32_t to, const void* from) {
