@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from dsv2.checkpoint.parameters import modules
+from dsv2.checkpoint.parameters import WEIGHT_DTYPES, modules
 from dsv2.config.fields import Fields
 from dsv2.errors import Error
 from dsv2.model import Model
@@ -15,7 +15,6 @@ from dsv2.model.layers import Linear
 from dsv2.model.sharding import placement
 
 _KINDS = {"LoRAParam": nnx.LoRAParam, "Param": nnx.Param}
-_DTYPES = ("float32", "bfloat16", "float16")
 
 
 def describe_adapters(model: Model) -> dict[str, dict[str, Any]]:
@@ -51,8 +50,8 @@ def _abstract_adapter(base: Linear, settings: Fields) -> nnx.LoRA:
         settings.integer("rank"),
         base.out_features,
         base_module=base,
-        dtype=getattr(jnp, settings.choice("dtype", _DTYPES)) if "dtype" in settings else None,
-        param_dtype=getattr(jnp, settings.choice("param_dtype", _DTYPES)),
+        dtype=getattr(jnp, settings.choice("dtype", WEIGHT_DTYPES)) if "dtype" in settings else None,
+        param_dtype=getattr(jnp, settings.choice("param_dtype", WEIGHT_DTYPES)),
         lora_param_type=_KINDS[settings.choice("variable", list(_KINDS))],
         a_initializer=shape_only,
         b_initializer=shape_only,

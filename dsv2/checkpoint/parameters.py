@@ -5,6 +5,8 @@ from typing import Any
 
 from flax import nnx
 
+WEIGHT_DTYPES = ("bfloat16", "float16", "float32")
+
 
 def parameters(model: nnx.Module) -> dict[str, nnx.Variable]:
     return {_dotted(path): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)}

@@ -40,7 +40,7 @@ class Published:
             raise Error(f"{name}: {error}") from None
         config = Config.from_dict(values, name=name)
         dtype = fields.get("dtype", fields.get("torch_dtype", "bfloat16"))
-        if dtype not in ("float32", "float16") or (is_llama and dtype == "float16"):
+        if dtype not in ("float32", "float16") or block is not None or (is_llama and dtype == "float16"):
             dtype = "bfloat16"
         return cls(source, config, Assets.read(source.find).with_stop_tokens_of(fields.values), dtype, block, is_llama)
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from dsv2.checkpoint.adapters import attach_adapters, describe_adapters
 from dsv2.checkpoint.folder import MANIFEST, WEIGHTS, check_whole, first_line, read_manifest, write_save
-from dsv2.checkpoint.parameters import modules, parameters
+from dsv2.checkpoint.parameters import WEIGHT_DTYPES, modules, parameters
 from dsv2.checkpoint.sources import Folder, some_of
 from dsv2.checkpoint.transfer import default_device
-from dsv2.config import Config
+from dsv2.config import Config, IndexerConfig
 from dsv2.config.fields import Fields
 from dsv2.errors import Error
 from dsv2.files import Location
@@ -23,7 +23,6 @@ from dsv2.model import Model, abstract_model
 from dsv2.text import Assets
 from dsv2_kernels import RouterRule
 
-_DTYPES = ("bfloat16", "float16", "float32")
 _CHUNK_BYTES = 32 * 2**20  # Small enough that a restore onto another mesh reads little beyond its own slices.
 
 
@@ -73,7 +72,7 @@ class Saved:
             dtypes = self.manifest.table("other_dtypes")
             for path, parameter in parameters(model).items():
                 if path in dtypes and model.dtype.name == self.dtype:
-                    parameter.set_raw_value(parameter.get_raw_value().update(dtype=dtypes.choice(path, _DTYPES)))
+                    parameter.set_raw_value(parameter.get_raw_value().update(dtype=dtypes.choice(path, WEIGHT_DTYPES)))
         except Error as error:
             raise Error(f"{self.weights.parents[1] / MANIFEST}: {error}") from None
 
@@ -104,7 +103,8 @@ def _check_restorable(model: Model, rebuilt: Model) -> None:
                 "around them. Fold it into the weights, or save nnx.state(model) with Orbax yourself."
             )
         for name, usual in vars(stock[path]).items():
-            if isinstance(usual, int | float | RouterRule) and getattr(module, name) != usual:
+            is_setting = isinstance(usual, int | float | RouterRule | Config | IndexerConfig | None)
+            if is_setting and _effect(getattr(module, name)) != _effect(usual):
                 raise Error(f"Cannot save the change to {path}.{name}: only weights and the config are kept.")
     values = {path: parameter.get_raw_value() for path, parameter in parameters(model).items()}
     for path, value in values.items():
@@ -112,9 +112,16 @@ def _check_restorable(model: Model, rebuilt: Model) -> None:
             raise Error(f"Cannot save {path}: it is a {type(value).__name__}, which holds no values.")
         if isinstance(value, jax.Array) and value.is_deleted():
             raise Error(f"Cannot save {path}: its array was donated or deleted.")
-        if value.dtype.name not in _DTYPES:
-            raise Error(f"Cannot save {path}: its dtype is {value.dtype.name}, not one of {', '.join(_DTYPES)}.")
+        if value.dtype.name not in WEIGHT_DTYPES:
+            raise Error(f"Cannot save {path}: its dtype is {value.dtype.name}, not one of {', '.join(WEIGHT_DTYPES)}.")
     _check_shapes("the model", {path: value.shape for path, value in values.items()}, parameters(rebuilt))
+
+
+def _effect(setting: Any) -> Any:
+    """What a layer takes from its config that its weights' shapes do not show."""
+    if isinstance(setting, IndexerConfig):
+        return setting.topk, setting.interleaved
+    return setting.softmax_scale if isinstance(setting, Config) else setting
 
 
 def _check_shapes(holder: object, found: Mapping[str, tuple[int, ...]], wanted: Mapping[str, Any]) -> None:

@@ -165,7 +165,7 @@ def test_the_notebook_display_escapes_text():
 
 
 def test_a_factor_that_would_be_ignored_is_refused():
-    with pytest.raises(dsv2.Error, match="factor.*no rope_type"):
+    with pytest.raises(dsv2.Error, match=r"factor.*no rope_type"):
         dsv2.Config.from_dict(PRESETS["v2-lite"].to_dict() | {"rope_scaling": {"factor": 4}})
 
 

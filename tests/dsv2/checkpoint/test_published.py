@@ -68,6 +68,12 @@ def test_sharded_fp8_is_the_same_as_whole_fp8(monkeypatch):
     assert bits(dsv2.load(CHECKPOINTS / "v3-fp8", mesh="tensor=4,expert=2")) == bits(whole)
 
 
+def test_fp8_expands_to_bfloat16_whatever_dtype_the_config_names(tmp_path):
+    config = json.loads((CHECKPOINTS / "v3-fp8" / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "float32"}))
+    assert open_checkpoint(tmp_path).plan().dtype == "bfloat16"
+
+
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
 def test_any_region_of_576_fp8_rows_in_blocks_of_128(tmp_path, dtype):
     random = np.random.default_rng(0)

@@ -93,6 +93,15 @@ def other_epsilon(model):
     model.norm.eps = 0.5
 
 
+def quantised_output(model):
+    model.layers[0].self_attn.output_scale = 0.5
+
+
+def other_rope_in_one_layer(model):
+    attention = model.layers[0].self_attn
+    attention.config = replace(model.config, rope=replace(model.config.rope, yarn=None))
+
+
 def shared_module(model):
     model.layers[1].input_layernorm = model.layers[0].input_layernorm
 
@@ -113,6 +122,8 @@ def inexpressible_router(model):
         (wider_norm, r"norm\.weight.*\[41\]"),
         (extra_parameter, "unexpected gain"),
         (other_epsilon, r"norm\.eps"),
+        (quantised_output, r"self_attn\.output_scale"),
+        (other_rope_in_one_layer, r"self_attn\.config"),
         (shared_module, r"lacks layers\.1\.input_layernorm"),
         (plain_function, r"layers\.0\.mlp"),
         (inexpressible_router, "config cannot be saved"),
