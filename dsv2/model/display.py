@@ -16,7 +16,7 @@ def model_html(model: "Model") -> str:
     config, parts = model.config, Counter[str]()
     for path, weight in nnx.to_flat_state(nnx.state(model, nnx.Param)):
         in_layer = path[0] == "layers"
-        name = ".".join(map(str, path[2 : 4 if path[3] in ("experts", "indexer") else 3])) if in_layer else path[0]
+        name = ".".join(map(str, path[2 : 4 if {"experts", "indexer"} & {*path[3:4]} else 3])) if in_layer else path[0]
         parts[f"layers.*.{name}" if in_layer else str(name)] += weight.get_value().size
     facts = {
         "layers": f"{config.num_hidden_layers}, of which {sum(config.moe_layers)} have experts",

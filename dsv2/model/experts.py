@@ -24,10 +24,10 @@ class MLP(nnx.Module):
         self.down_proj = Linear(width, hidden, init, COLUMNS)
 
     def __call__(
-        self, x: Float[Array, "tokens hidden"], norm: Layer | None = None, residual: Array | None = None
-    ) -> Float[Array, "tokens hidden"]:
-        [inner] = project(x, self.gate_proj, self.up_proj, norm=norm, gated=True)
-        return project(inner, self.down_proj, residual=residual)[0]
+        self, x: Float[Array, "... hidden"], norm: Layer | None = None, residual: Array | None = None
+    ) -> Float[Array, "... hidden"]:
+        [inner] = project(x.reshape(-1, x.shape[-1]), self.gate_proj, self.up_proj, norm=norm, gated=True)
+        return project(inner, self.down_proj, residual=residual)[0].reshape(x.shape)
 
 
 class Experts(nnx.Module):
@@ -71,27 +71,37 @@ class MoE(nnx.Module):
         self.shared_experts = MLP(hidden, config.n_shared_experts * width, init) if config.n_shared_experts else None
 
     def __call__(
-        self, x: Float[Array, "tokens hidden"], norm: Layer, live: Bool[Array, " tokens"], record: Recorder
-    ) -> Float[Array, "tokens hidden"]:
-        """x + experts(norm(x)). Rows that are not `live` choose no expert."""
+        self,
+        x: Float[Array, "... hidden"],
+        norm: Layer | None = None,
+        residual: Float[Array, "tokens hidden"] | None = None,
+        live: Bool[Array, " tokens"] | None = None,
+        record: Recorder | None = None,
+    ) -> Float[Array, "... hidden"]:
+        """residual + experts(norm(x)). Rows that are not `live` choose no expert."""
+        rows = x.reshape(-1, x.shape[-1])
+        normed, ids, weights = self._choose(rows, norm, live)
+        if record is not None:
+            record("experts", lambda: ids)
+            record("expert_weights", lambda: weights)
+        return self._mix(normed, ids, weights, jnp.zeros_like(rows) if residual is None else residual).reshape(x.shape)
+
+    def _choose(self, x: Array, norm: Layer | None, live: Array | None) -> tuple[Array, ...]:
         router = effective_weight(self.gate, "the router's gate", x.shape[-1], x.dtype)
         inputs, gain, eps = fold_norm(x, norm)
 
         def choose(x: Array, router: Array, bias: Array | None, gain: Array | None, live: Array) -> tuple[Array, ...]:
             return tuple(ops.choose_experts(x, router, bias, self.rule, norm=gain, eps=eps, live=live))
 
-        normed, ids, weights = on_each_device(self.mesh, choose, WHOLE, WHOLE)(
-            inputs, router, _selection_bias(self.gate), gain, live
-        )
-        record("experts", lambda: ids)
-        record("expert_weights", lambda: weights)
+        return on_each_device(self.mesh, choose, WHOLE, WHOLE)(inputs, router, _selection_bias(self.gate), gain, live)
 
+    def _mix(self, x: Array, ids: Array, weights: Array, residual: Array) -> Array:
         if (shared := self.shared_experts) is None:
-            return self.experts(normed, ids, weights, x)
+            return self.experts(x, ids, weights, residual)
         if self.mesh is None and type(shared) is MLP and is_stock(shared.gate_proj, shared.up_proj, shared.down_proj):
             matrices = shared.gate_proj.weight[...], shared.up_proj.weight[...], shared.down_proj.weight[...]
-            return self.experts(normed, ids, weights, x, matrices)
-        return self.experts(normed, ids, weights, (x + shared(normed)).astype(x.dtype))
+            return self.experts(x, ids, weights, residual, matrices)
+        return self.experts(x, ids, weights, (residual + shared(x)).astype(x.dtype))
 
 
 def _selection_bias(gate: Any) -> Float[Array, " experts"] | None:

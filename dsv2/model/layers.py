@@ -61,15 +61,14 @@ class Linear(nnx.Module):
         return y.reshape(*x.shape[:-1], self.out_features)
 
 
-class Embedding(Linear):
-    """A row for each token. As a projection it is the output head of a model with tied embeddings."""
+class Embedding(nnx.Module):
+    """A row for each token. `project` takes it as the output head of a model with tied embeddings."""
 
     def __init__(self, width: int, vocabulary: int, init: Init, std: float | None) -> None:
-        self.in_features, self.out_features = width, vocabulary
         self.mesh, self.spec = init.mesh, ROWS
         self.weight = init.normal((vocabulary, width), ROWS, std)
 
-    def lookup(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:
+    def __call__(self, tokens: Int[Array, "..."]) -> Float[Array, "... width"]:
         # A compiled program cannot raise: an id outside the vocabulary gives NaN, not some other token's row.
         return replicate(self.mesh, self.weight[...].at[tokens].get(mode="fill", wrap_negative_indices=False))
 

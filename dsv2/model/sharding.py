@@ -64,7 +64,14 @@ def check_mesh(config: Config, mesh: Mesh) -> None:
 
 
 def placement(mesh: Mesh | None, spec: P = WHOLE) -> NamedSharding | None:
-    return None if mesh is None else NamedSharding(mesh, spec)
+    if mesh is None:
+        return None
+    if not (context := jax.sharding.get_abstract_mesh()).empty and context != mesh.abstract_mesh:
+        raise Error(
+            "the model makes its own form of the mesh, with two automatic axes, and jax.set_mesh has set another: "
+            "set none, or use jax.set_mesh(model.mesh) once the model is made"
+        )
+    return NamedSharding(mesh, spec)
 
 
 def replicate(mesh: Mesh | None, x: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from dsv2.config import Config
 from dsv2.errors import Error
@@ -19,8 +19,8 @@ from dsv2.model.cache import PAGE_SIZE, Cache, LayerPages, Pages, empty_pages, r
 from dsv2.model.capture import NAMES, Recorder
 from dsv2.model.display import model_html
 from dsv2.model.experts import MLP, MoE
-from dsv2.model.layers import Embedding, Init, Linear, RMSNorm, project
-from dsv2.model.packing import Packing, check_range, integers
+from dsv2.model.layers import Embedding, Init, Linear, RMSNorm, is_stock, project
+from dsv2.model.packing import Packing, check_range, integers, real_tokens, whole_number
 from dsv2.model.planning import plan_prefill, route_for
 from dsv2.model.sharding import ROWS, check_mesh, parse_mesh, placement, replicate
 from dsv2.model.step import PrefillPlan, Rows, Step
@@ -45,7 +45,7 @@ class DecoderLayer(nnx.Module):
     ) -> tuple[Float[Array, "tokens hidden"], LayerPages, Array | None]:
         x, pages, top_k = self.self_attn(x, self.input_layernorm, rows, pages, top_k, record)
         if isinstance(self.mlp, MoE):
-            x = self.mlp(x, self.post_attention_layernorm, rows.live, record)
+            x = self.mlp(x, self.post_attention_layernorm, residual=x, live=rows.live, record=record)
         elif isinstance(self.mlp, MLP):
             x = self.mlp(x, self.post_attention_layernorm, residual=x)
         else:  # A user's own module.
@@ -70,6 +70,10 @@ class Model(nnx.Module):
         mesh: Mesh | str | None = None,
         route: str | Path | RoutePolicy | None = None,
     ) -> None:
+        if not isinstance(config, Config):
+            raise Error(f"config must be a dsv2.Config, not {type(config).__name__}; dsv2.load takes a name or folder")
+        if not isinstance(rngs, nnx.Rngs | None):
+            raise Error(f"rngs must be like nnx.Rngs(0), not {type(rngs).__name__}")
         self.config, self.dtype = config, _float_type(dtype)
         self.mesh, self.route = parse_mesh(mesh), RoutePolicy.parse(route)
         self.assets: Assets | None = None
@@ -81,7 +85,7 @@ class Model(nnx.Module):
         self.embed_tokens = Embedding(hidden, vocabulary, init, std=None if tied else 1.0)
         self.layers = nnx.List([DecoderLayer(config, layer, init) for layer in range(config.num_hidden_layers)])
         self.norm = RMSNorm(hidden, config.rms_norm_eps, init)
-        self.lm_head = None if tied else Linear(hidden, vocabulary, init, ROWS)
+        self.lm_head = nnx.data(None if tied else Linear(hidden, vocabulary, init, ROWS))
 
     def __call__(self, tokens: ArrayLike, mask: ArrayLike | None = None) -> Float[Array, "batch length vocab"]:
         """Float32 logits for tokens [batch, length]. `mask` is false at padding, which may lie on either side."""
@@ -101,11 +105,10 @@ class Model(nnx.Module):
         its router's choices; "top_k" the positions that the indexer chose, with -1 for none.
         """
         tokens = integers(tokens, "tokens", ("batch", "length"))
-        real = jnp.ones(tokens.shape, bool) if mask is None else jnp.asarray(mask, bool)
-        if real.shape != tokens.shape:
-            raise Error(f"mask has shape {list(real.shape)}, but tokens has {list(tokens.shape)}")
+        real = real_tokens(mask, tokens.shape)
         record = self._recorder([names] if isinstance(names, str) else names, layers)
-        packing, (batch, length) = Packing(real), tokens.shape
+        known = self._known(tokens, real)[:, None]
+        packing, (batch, length) = Packing(real & known), tokens.shape
 
         cache = self.new_cache(batch, length)
         # A sequence within the top k would skip the indexer, unless its choices are wanted.
@@ -116,11 +119,13 @@ class Model(nnx.Module):
             self, batch=batch, query_bucket=length, context_chunk=0, query_len=length, sequence_len=longest
         )
         step = Step(packing.lengths, cache.lengths, cache.page_table, plan)
-        hidden, _ = forward(self, self._known(packing.pack(tokens)), step, cache.pages, record)
-        return packing.unpack(head(self, hidden)), jax.tree.map(packing.unpack, dict(record.seen))
+        hidden, _ = forward(self, packing.pack(tokens), step, cache.pages, record)
+        logits = jnp.where(known[..., None], packing.unpack(head(self, hidden)), jnp.nan)
+        return logits, jax.tree.map(packing.unpack, dict(record.seen))
 
     def new_cache(self, batch: int, length: int) -> Cache:
         """An empty cache for `batch` sequences of up to `length` tokens each."""
+        batch, length = whole_number(batch, "batch"), whole_number(length, "length")
         if batch < 1 or length < 1:
             raise Error(f"a cache needs a positive batch and length, not {batch} and {length}")
         if length > (limit := self.config.max_position_embeddings):
@@ -136,20 +141,23 @@ class Model(nnx.Module):
         if len(lengths) != batch:
             raise Error(f"there are {len(lengths)} lengths for {batch} sequences of tokens")
         check_range(lengths, "lengths", 0, length)
+        _check_cache(cache, batch)
         chunk = min(batch * cache.capacity, max(batch * length, 4096), MAX_CONTEXT_CHUNK)
         plan = plan_prefill(
             self, batch=batch, query_bucket=length, context_chunk=chunk, query_len=length, sequence_len=cache.capacity
         )
-        step, cache = _append(cache, lengths, plan)
+        step, cache = _append(cache, lengths, self._known(tokens, jnp.arange(length) < lengths[:, None]), plan)
         packed = Packing(jnp.arange(length) < step.query_lens[:, None]).pack(tokens)
-        hidden, pages = forward(self, self._known(packed), step, cache.pages)
+        hidden, pages = forward(self, packed, step, cache.pages)
         return self._next_logits(hidden[jnp.cumsum(step.query_lens) - 1], step), replace(cache, pages=pages)
 
     def decode(self, tokens: ArrayLike, cache: Cache) -> tuple[Float[Array, "batch vocab"], Cache]:
         """Appends one token to each sequence, and gives the logits after it."""
         tokens = integers(tokens, "tokens", ("batch",))
-        step, cache = _append(cache, jnp.ones_like(tokens), None)
-        hidden, pages = forward(self, self._known(tokens), step, cache.pages)
+        _check_cache(cache, len(tokens))
+        known = self._known(tokens[:, None], True)
+        step, cache = _append(cache, jnp.ones_like(tokens), known, None)
+        hidden, pages = forward(self, tokens * known, step, cache.pages)
         return self._next_logits(hidden, step), replace(cache, pages=pages)
 
     def prefill_route(self, batch: int, length: int) -> RouteChoice:
@@ -165,13 +173,19 @@ class Model(nnx.Module):
     def _next_logits(self, last: Float[Array, "batch hidden"], step: Step) -> Float[Array, "batch vocab"]:
         return jnp.where(step.query_lens[:, None] > 0, head(self, last), jnp.nan)
 
-    def _known(self, tokens: Int[Array, " tokens"]) -> Int[Array, " tokens"]:
-        check_range(tokens, "token ids", 0, self.config.vocab_size - 1)
-        return tokens
+    def _known(self, tokens: Int[Array, "batch length"], real: Array | bool) -> Bool[Array, " batch"]:
+        """The sequences whose ids are all in the vocabulary. Another's NaN rows would spread to its neighbours."""
+        ids = jnp.where(real, tokens, 0)
+        check_range(ids, "token ids", 0, self.config.vocab_size - 1)
+        return ((ids >= 0) & (ids < self.config.vocab_size)).all(-1)
 
     def _recorder(self, names: Iterable[str], layers: Iterable[int] | None) -> Recorder:
         every = range(len(self.layers))
-        record = Recorder({name: {} for name in names}, frozenset(every if layers is None else layers))
+        if not isinstance(layers, Iterable | None):
+            raise Error(f"layers must be a list of layer numbers, not {layers!r}")
+        listed = layers.tolist() if isinstance(layers, jax.Array) else layers
+        chosen = every if listed is None else (whole_number(layer, "a layer") for layer in listed)
+        record = Recorder({name: {} for name in names}, frozenset(chosen))
         if unknown := record.seen.keys() - set(NAMES):
             raise Error(f"cannot capture {min(unknown)!r}; the names are {', '.join(NAMES)}")
         if missing := record.layers - set(every):
@@ -179,13 +193,20 @@ class Model(nnx.Module):
         return record
 
 
-def _append(cache: Cache, new: Int[Array, " batch"], plan: PrefillPlan | None) -> tuple[Step, Cache]:
+def _check_cache(cache: Cache, batch: int) -> None:
+    if not isinstance(cache, Cache):
+        raise Error(f"cache must come from model.new_cache(batch, length), and is {type(cache).__name__}")
+    if batch != len(cache.lengths):
+        raise Error(f"the cache holds {len(cache.lengths)} sequences, but tokens has {batch}")
+
+
+def _append(
+    cache: Cache, new: Int[Array, " batch"], known: Bool[Array, " batch"], plan: PrefillPlan | None
+) -> tuple[Step, Cache]:
     """The step that adds `new` tokens to each sequence, and the cache with the lengths that it leaves."""
-    if len(new) != len(cache.lengths):
-        raise Error(f"the cache holds {len(cache.lengths)} sequences, but tokens has {len(new)}")
-    lengths = cache.lengths + new
+    lengths = jnp.where(known, cache.lengths + new, cache.capacity + 1)
     check_range(lengths, "the sequences' lengths in this cache", 0, cache.capacity)
-    # A compiled step cannot raise: a sequence that outgrows the cache is left out, and its logits are NaN.
+    # A compiled step cannot raise: a sequence too long or with an unknown id is left out for good, with NaN logits.
     fits = lengths <= cache.capacity
     return Step(new * fits, cache.lengths * fits, cache.page_table, plan), replace(cache, lengths=lengths)
 
@@ -213,7 +234,7 @@ def forward(
 ) -> tuple[Float[Array, "tokens hidden"], Pages]:
     """One step through every layer: the hidden states before the final norm, and the cache with the new rows."""
     rows, record = Rows.of(step, len(tokens), model.config), record or Recorder()
-    x, top_k, written = model.embed_tokens.lookup(tokens), None, []
+    x, top_k, written = model.embed_tokens(tokens), None, []
     for index, (layer, layer_pages) in enumerate(zip(model.layers, pages, strict=True)):
         x, layer_pages, top_k = layer(x, rows, layer_pages, top_k, replace(record, layer=index))
         written.append(layer_pages)
@@ -221,5 +242,7 @@ def forward(
 
 
 def head(model: Model, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
+    if model.lm_head is None and not is_stock(model.embed_tokens):
+        raise Error("embed_tokens is also this model's output head: to replace it, set lm_head, say to the original")
     output = model.embed_tokens if model.lm_head is None else model.lm_head
     return replicate(model.mesh, project(hidden, output, norm=model.norm, dtype=jnp.float32)[0])

@@ -60,14 +60,17 @@ def test_router_choices_and_padding(captured):
 
 
 def test_only_what_is_asked_for_is_computed(captured):
-    model, tokens, _, _ = captured
-    _, seen = jax.eval_shape(lambda model: model.capture(tokens, "attention", layers=[1]), model)
+    (model, tokens, _, _), layers = captured, jax.numpy.array([1])
+    _, seen = jax.eval_shape(lambda model: model.capture(tokens, "attention", layers=layers), model)
     assert jax.tree.map(lambda x: x.shape, seen) == {"attention": {1: (2, 70, 8, 70)}}
     assert "f32[2,70,8,70]" in str(jax.make_jaxpr(lambda model: model.capture(tokens, "attention"))(model))
     assert "f32[2,70,8,70]" not in str(jax.make_jaxpr(logits_of)(model, tokens))
 
 
-@pytest.mark.parametrize(("names", "layers", "message"), [("logits", None, "'logits'"), ("hidden", [9], "no layer 9")])
+@pytest.mark.parametrize(
+    ("names", "layers", "message"),
+    [("logits", None, "'logits'"), ("hidden", [9], "no layer 9"), ("hidden", 1, "list of layer")],
+)
 def test_refusals(captured, names, layers, message):
     with pytest.raises(dsv2.Error, match=message):
         captured[0].capture([[1]], names, layers=layers)

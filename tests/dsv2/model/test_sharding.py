@@ -77,3 +77,12 @@ def test_refusals(mesh, message):
 def test_an_unknown_axis_is_refused():
     with pytest.raises(dsv2.Error, match="'data'"):
         abstract_model(PRESETS["v2-lite"], "bfloat16", jax.make_mesh((2,), ("data",)))
+
+
+def test_another_mesh_as_the_context_is_refused():
+    mesh = jax.make_mesh((2,), ("tensor",))
+    model = load("v3", mesh=mesh)
+    with jax.set_mesh(mesh), pytest.raises(dsv2.Error, match=r"set_mesh\(model\.mesh\)"):
+        model([[1]])
+    with jax.set_mesh(model.mesh):
+        assert jax.eval_shape(logits_of, model, np.ones((1, 2), np.int32)).shape == (1, 2, 100)

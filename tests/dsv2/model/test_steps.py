@@ -89,6 +89,23 @@ def test_a_compiled_step_gives_nan_where_it_cannot_raise(model, want):
     assert np.isnan(logits).all()
 
 
+def test_an_unknown_id_in_a_compiled_step_spoils_only_its_own_sequence_and_for_good(model, want):
+    tokens = want["tokens"].copy()
+    tokens[1, 30] = -1
+    logits = logits_of(model, tokens, np.ones((2, 70), bool))
+    assert_logits(logits[0], want["logits"][0])
+    assert np.isnan(logits[1]).all()
+    logits, cache = prefill(model, tokens, np.array([63, 40]), model.new_cache(2, 76))
+    later, _ = decode(model, tokens[:, 63], cache)
+    assert_logits(np.stack([logits[0], later[0]]), want["logits"][0, 62:64])
+    assert np.isnan(logits[1]).all() and np.isnan(later[1]).all()
+
+
+def test_a_caches_size_may_be_computed_from_arrays(model):
+    cache = model.new_cache(np.int64(2), jnp.array([60, 5]).max() + 16)
+    assert (type(cache.capacity), cache.capacity) == (int, 76)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -96,7 +113,14 @@ def test_a_compiled_step_gives_nan_where_it_cannot_raise(model, want):
         (lambda m: m([[1.0]]), "tokens must be integers"),
         (lambda m: m([[1], [1, 2]]), "tokens must be an array"),
         (lambda m: m([[1, 7000]]), "token ids must lie between 0 and 99, but one is 7000"),
+        (lambda m: m(np.array([[2**32 + 1]])), "one is 4294967297"),
         (lambda m: m([[1]], mask=[True]), "mask has shape"),
+        (lambda m: m([[1, 2]], mask=[[0, -np.inf]]), "mask must be 1 or true at tokens"),
+        (lambda m: m([[1, 2]], mask=[[1], [1, 1]]), "mask must be an array"),
+        (lambda m: m.new_cache(1, 8.5), "whole number"),
+        (lambda m: m.decode([1], None), "new_cache"),
+        (lambda m: dsv2.Model("v2-lite", rngs=None), "must be a dsv2.Config"),
+        (lambda m: dsv2.Model(m.config, rngs=jax.random.key(0)), r"nnx\.Rngs\(0\)"),
         (lambda m: m.new_cache(1, 2000), "context of 1024"),
         (lambda m: m.new_cache(0, 8), "positive"),
         (lambda m: m.prefill([[1, 2]], [3], m.new_cache(1, 8)), "lengths must lie between 0 and 2"),

@@ -89,6 +89,31 @@ def test_wrapped_norms_and_mlps_are_called():
     assert_logits(logits_of(wrapped, tokens), logits_of(scaled, tokens))
 
 
+def test_a_wrapped_embedding_and_mixture_are_called():
+    wrapped, scaled, tokens = load("v3"), load("v3"), expected("v3")["tokens"][:, :8]
+    wrapped.embed_tokens = Doubled(wrapped.embed_tokens)
+    scaled.embed_tokens.weight[...] *= 2
+    wrapped.layers[1].mlp = Doubled(wrapped.layers[1].mlp)
+    scaled.layers[1].mlp.experts.down_proj[...] *= 2
+    scaled.layers[1].mlp.shared_experts.down_proj.weight[...] *= 2
+    assert_logits(logits_of(wrapped, tokens), logits_of(scaled, tokens))
+
+
+def test_a_tied_head_needs_a_stock_embedding():
+    model, tokens = load("glm-4.7-flash"), np.zeros((1, 2), np.int32)
+    table, model.embed_tokens = model.embed_tokens, Doubled(model.embed_tokens)
+    with pytest.raises(dsv2.Error, match="lm_head"):
+        jax.eval_shape(logits_of, model, tokens)
+    model.lm_head = table
+    assert jax.eval_shape(logits_of, model, tokens).shape == (1, 2, model.config.vocab_size)
+
+
+def test_an_mlp_takes_the_hidden_states_that_capture_gives():
+    model = load("v3")
+    hidden = jnp.zeros((2, 5, model.config.hidden_size))
+    assert [jax.eval_shape(layer.mlp, hidden).shape for layer in model.layers[:2]] == [hidden.shape] * 2
+
+
 @pytest.mark.parametrize("name", ["kv_b_proj", "kv_a_layernorm"])
 def test_what_decoding_cannot_absorb_is_refused(name):
     model = load("v3")
