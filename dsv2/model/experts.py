@@ -66,7 +66,7 @@ class MoE(nnx.Module):
         hidden, width, count = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts
         self.gate = Linear(hidden, count, init)
         if config.router.scoring == "sigmoid":
-            self.gate.e_score_correction_bias = init.constant(count, 0.0, jnp.float32)
+            self.gate.e_score_correction_bias = init.constant(count, 0.0, jnp.float32)  # type: ignore[attr-defined]
         self.experts = Experts(count, hidden, width, init)
         self.shared_experts = MLP(hidden, config.n_shared_experts * width, init) if config.n_shared_experts else None
 
