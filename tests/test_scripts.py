@@ -74,7 +74,9 @@ def test_the_manual_declares_every_candidate():
     page = matrix.PAGE.read_text(encoding="utf-8")
     tables = [part.partition("lane -->\n")[2] for part in page.split("<!-- end -->")]
     declared = {(operation, candidate) for table in tables for operation, _, candidate in matrix.parse(table)}
-    assert declared == {(each.name, candidate.name) for each in OPERATIONS for candidate in each.candidates}
+    candidates = {(each.name, candidate.name): candidate for each in OPERATIONS for candidate in each.candidates}
+    assert declared <= candidates.keys()
+    assert all("cudnn" in candidates[name].requires.tools for name in candidates.keys() - declared)  # It needs a card.
 
 
 @pytest.fixture
