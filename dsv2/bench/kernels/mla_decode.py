@@ -1,4 +1,4 @@
-"""Decode attention over pages in random order: bound by bandwidth, by the tensor cores, and by latency."""
+"""Decode attention over pages in random order: bound by bandwidth at 16 heads, and by the tensor cores at 128."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -18,7 +18,6 @@ UNEVEN = (100_000, 30_000, *range(16, 1008, 16))
 SHAPES = (
     ("128x4096", 16, (4096,) * 128, 4),
     ("128x4096", 128, (4096,) * 128, 4),
-    ("1x1024", 16, (1024,), 108),
     ("64x1024", 16, (1024,) * 64, 27),
     ("1x131072", 16, (131072,), 12),
     ("64 uneven", 16, UNEVEN, 12),
@@ -38,7 +37,7 @@ def _arguments(heads: int, lengths: tuple[int, ...], layers: int) -> tuple[Any, 
 @jax.jit
 def _attend(q: jax.Array, pages: jax.Array, tables: list[jax.Array], lengths: jax.Array) -> jax.Array:
     outs = [mla_decode(q, pages, table, lengths, scale=SCALE, latent=LATENT) for table in tables]
-    # One small result keeps every call alive. A result for each would cost the host more than the call costs the device.
+    # One small result keeps every call alive. One for each would cost the host more than a call costs the device.
     return jnp.stack([out[0, 0] for out in outs])
 
 
