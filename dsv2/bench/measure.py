@@ -63,8 +63,14 @@ class Ceilings:
     def measure(cls) -> "Ceilings":
         side, words = (1024, 1 << 25) if jax.default_backend() == "cpu" else (8192, 1 << 28)
         data, matrix = normal(words, dtype=jnp.float32), normal(side, side)
-        copy = seconds(jax.jit(lambda x: x + 1), data)
-        product = seconds(jax.jit(lambda a, b: a @ b.T), matrix, normal(side, side, seed=1))
+        copying, multiplying, other = (
+            jax.jit(lambda x: x + 1),
+            jax.jit(lambda a, b: a @ b.T),
+            normal(side, side, seed=1),
+        )
+        # The best of three: a ceiling measured in a bad moment would flatter every figure.
+        rounds = [(seconds(copying, data), seconds(multiplying, matrix, other)) for _ in range(3)]
+        copy, product = map(min, zip(*rounds, strict=True))
         return cls(2 * data.nbytes / copy, 2 * side**3 / product)
 
     def floor(self, flops: float, bytes: float) -> float:

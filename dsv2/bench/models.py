@@ -71,13 +71,13 @@ def experts_read(model: Model, tokens: Int[np.ndarray, "batch length"], context:
     """The distinct experts, summed over layers, that a step after `context` chose. Random routers favour a few."""
     if len(tokens) == 1:
         return sum(model.config.moe_layers) * model.config.router.top_k
-
-    @jax.jit(compiler_options=compiler_options(describe().platform))
-    def choices(model: Model, row: Int[Array, " length"]) -> list[Array]:
-        return [ids[0, context:] for ids in model.capture(row[None], "experts")[1]["experts"].values()]
-
-    layers = zip(*(jax.device_get(choices(model, row)) for row in tokens), strict=True)
+    choices = jax.jit(_choices, static_argnums=2, compiler_options=compiler_options(describe().platform))
+    layers = zip(*(jax.device_get(choices(model, row, context)) for row in tokens), strict=True)
     return sum(statistics.mean(len(np.unique(step)) for step in np.concatenate(ids, axis=1)) for ids in layers)
+
+
+def _choices(model: Model, row: Int[Array, " length"], start: int) -> list[Array]:
+    return [ids[0, start:] for ids in model.capture(row[None], "experts")[1]["experts"].values()]
 
 
 def _generate(llm: LLM, batch: int, length: int, new: int) -> tuple[float, np.ndarray]:
