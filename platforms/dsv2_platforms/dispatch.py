@@ -104,6 +104,18 @@ def _spans_all_hosts(ctx: mlir.LoweringRuleContext) -> bool:
     return jax.process_count() > 1 and devices == jax.device_count()
 
 
+def _with_devices(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """JAX names a program's devices only if it sees a primitive that asks for them, and ours hides those of cuDNN.
+
+    All that they need to learn is that there is only one. On several, kernels are called inside `shard_map`.
+    """
+    axes = ctx.module_context.axis_context
+    if not isinstance(axes, mlir.ShardingContext) or axes.device_assignment is not None or axes.num_devices != 1:
+        return ctx
+    named = replace(axes, device_assignment=(jax.local_devices()[0],))
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=named))
+
+
 def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, site: _Site) -> Any:
     if site.choices.assumption:
         selection = site.selection(site.choices.assumption.device)
@@ -116,7 +128,7 @@ def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, 
     program = site.serve(selection)
     if any(verdict.transient for verdict in selection.found.values()):
         _eager.cache_clear()  # The next call should try the better candidate again.
-    return mlir.lower_fun(lambda *leaves: jax.tree.leaves(program(*leaves)))(ctx, *operands)
+    return mlir.lower_fun(lambda *leaves: jax.tree.leaves(program(*leaves)))(_with_devices(ctx), *operands)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.custom_partitioning import custom_partitioning
 
 from dsv2_platforms import (
     Candidate,
@@ -110,6 +111,21 @@ def test_threads_share_one_probe(twice, signature):
         results = list(pool.map(lambda size: twice(signature, X[:size]), range(1, 7)))
     np.testing.assert_array_equal(np.concatenate(results), np.concatenate([2 * X[:size] for size in range(1, 7)]))
     assert len(signature.probes()) == 1
+
+
+def partitioned(target, signature, x):
+    """Like JAX's cuDNN attention, it cannot be lowered without knowing the program's devices."""
+    double = custom_partitioning(lambda x: 2 * x)
+    double.def_partition(None, sharding_rule="i -> i")
+    return double(x)
+
+
+def test_a_candidate_that_needs_the_programs_devices(signature):
+    operation = toy.declare(Candidate("partitioned", partitioned))
+    with watch_kernels() as served:
+        np.testing.assert_array_equal(jax.jit(partial(operation, signature))(X), 2 * X)
+        np.testing.assert_array_equal(jax.jit(sharded(partial(operation, signature)))(X), 2 * X)
+    assert [each.candidate for each in served] == ["partitioned"]
 
 
 def marked(target, signature, x):
