@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib import import_module
 
 from dsv2.bench import kernels
-from dsv2.bench.measure import Ceilings, seconds
+from dsv2.bench.measure import Ceilings, rested_seconds
 from dsv2.errors import Error
 
 
@@ -38,4 +38,6 @@ def kernel_figures(operations: Sequence[str] = ()) -> Iterator[Figure]:
     if unknown := [name for name in operations if name not in known]:
         raise Error(f"there is no benchmark of {unknown[0]!r}; there are {', '.join(known)}")
     cases = (case for name in operations or known for case in import_module(f"{kernels.__name__}.{name}").cases())
-    return (Figure(case.name, seconds(case.function, *case.arguments()), case.flops, case.bytes) for case in cases)
+    return (
+        Figure(case.name, rested_seconds(case.function, *case.arguments()), case.flops, case.bytes) for case in cases
+    )

@@ -42,6 +42,13 @@ def seconds(
     return statistics.median(burst(calls) for _ in range(5))
 
 
+def rested_seconds(function: Callable[..., Any], *arguments: Any, **options: Any) -> float:
+    """`seconds` after a pause: a GPU lowers its clock under load, and one case must not pay for the one before."""
+    jax.block_until_ready(arguments)
+    time.sleep(0.25)
+    return seconds(function, *arguments, **options)
+
+
 def normal(*shape: int, seed: int = 0, scale: float = 1.0, dtype: DTypeLike = jnp.bfloat16) -> jax.Array:
     """Random data: a GPU multiplies zeros faster than real numbers."""
     return _normal(jax.random.key(seed, impl="rbg"), scale, shape, dtype)
@@ -69,7 +76,7 @@ class Ceilings:
             normal(side, side, seed=1),
         )
         # The best of three: a ceiling measured in a bad moment would flatter every figure.
-        rounds = [(seconds(copying, data), seconds(multiplying, matrix, other)) for _ in range(3)]
+        rounds = [(rested_seconds(copying, data), rested_seconds(multiplying, matrix, other)) for _ in range(3)]
         copy, product = map(min, zip(*rounds, strict=True))
         return cls(2 * data.nbytes / copy, 2 * side**3 / product)
 

@@ -5,7 +5,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from dsv2.bench.kernels.mla_prefill import DENSE, KEY_WIDTH, MASKED, TOP_K, VALUE_WIDTH, case_name
-from dsv2.bench.measure import seconds
+from dsv2.bench.measure import rested_seconds
 
 
 def attention_seconds(batch: int, heads: int, length: int, mask: torch.Tensor | None = None) -> float:
@@ -14,7 +14,7 @@ def attention_seconds(batch: int, heads: int, length: int, mask: torch.Tensor | 
         for width in (KEY_WIDTH, KEY_WIDTH, VALUE_WIDTH)
     )
     with torch.inference_mode(), sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return seconds(
+        return rested_seconds(
             lambda: scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None),
             wait=lambda _: torch.cuda.synchronize(),
         )
