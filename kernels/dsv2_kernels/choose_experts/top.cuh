@@ -76,6 +76,7 @@ __device__ Pick pick(const Rule& rule, float* logits, const float (&bias)[kPerLa
     }
     __syncwarp();
     const unsigned kept = best_groups(rule, logits);
+    __syncwarp();
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       if (keys[i] && !(kept >> expert(i) / (rule.experts / rule.groups) & 1)) keys[i] = 0;

@@ -34,9 +34,10 @@ struct Tile {
     }
 #pragma unroll
     for (int i = 1; i < kMostWeights; ++i) {
-      if (index * kTileRows < rows) break;
-      index -= ceil_div(rows, kTileRows);
-      matrix = p.weights[i], output = p.outputs[i], rows = p.rows[i];
+      if (index * kTileRows >= rows) {
+        index -= ceil_div(rows, kTileRows);
+        matrix = p.weights[i], output = p.outputs[i], rows = p.rows[i];
+      }
     }
     first_row = index * kTileRows;
     weights = Rows::run(matrix + int64_t(first_row) * p.width, p.width, rows - first_row);
@@ -52,7 +53,7 @@ __device__ uint4 times(uint4 a, uint4 b) {
 }
 
 template <bool kNorm, int kWarps, int kSteps>
-__global__ void __launch_bounds__(kWarps * 32, 128 / (kWarps * kSteps)) project(const Projection p) {
+__global__ void __launch_bounds__(kWarps * 32, 128 / (kWarps * kSteps)) project(const __grid_constant__ Projection p) {
   __shared__ Sums<kWarps> sums;
   __shared__ float square_sums[kWarps][kTileTokens];
 
