@@ -43,4 +43,4 @@ def run(
     return x, ids if live is None else jnp.where(live[:, None], ids, -1), weights * rule.scale
 
 
-CANDIDATE = Candidate("xla", run)
+CANDIDATE = Candidate[Signature]("xla", run)

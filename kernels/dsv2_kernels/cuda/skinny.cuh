@@ -6,7 +6,7 @@
 // the order of mma's fragments, which a dot product does not mind. Eight tokens cost what one does, and the warps' sums
 // are added in a fixed order. Widths are multiples of 32.
 //
-// Loading into registers instead is as fast alone, but 40% slower in a decode step. There kernels overlap, attention
+// Loading straight into registers makes a decode step over 40% slower on an H200. There kernels overlap, attention
 // among them, and what its shared memory leaves of the L1 cache seems to hold too few loads in flight.
 #pragma once
 

@@ -10,4 +10,4 @@ def run(target: Target, signature: Signature, *arrays: Array) -> Absorbed:
     return formula(signature, *arrays)
 
 
-CANDIDATE = Candidate("xla", run)
+CANDIDATE = Candidate[Signature]("xla", run)

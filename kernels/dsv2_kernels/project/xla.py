@@ -28,4 +28,4 @@ def run(
     return tuple(output.astype(signature.out_dtype) for output in outputs)
 
 
-CANDIDATE = Candidate("xla", run)
+CANDIDATE = Candidate[Signature]("xla", run)

@@ -10,4 +10,4 @@ def run(target: Target, signature: Signature, o: Array, kv_b: Array) -> Array:
     return formula(signature, o, kv_b)
 
 
-CANDIDATE = Candidate("xla", run)
+CANDIDATE = Candidate[Signature]("xla", run)
