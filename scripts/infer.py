@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import dsv2
-from dsv2.text import Tokenizer, generation_defaults
 
 
 def draw(logits: jax.Array, temperature: float, key: jax.Array) -> jax.Array:
@@ -44,20 +43,22 @@ def main() -> None:
     if not args.prompt or args.max_tokens < 1 or not args.temperature >= 0:
         parser.error("give a prompt, --max-tokens of at least 1, and a --temperature of at least 0")
 
-    model = dsv2.load(args.model, dtype=args.dtype)
-    tokenizer, stop_tokens = Tokenizer.from_assets(model.assets), generation_defaults(model.assets).stop_tokens
-    prompt, key = tokenizer.encode(args.prompt), jax.random.key(args.seed)
+    llm = dsv2.LLM(args.model, dtype=args.dtype)  # For its model and its tokenizer only.
+    model, prompt, key = llm.model, llm.encode(args.prompt), jax.random.key(args.seed)
     cache = model.new_cache(1, len(prompt) + args.max_tokens)
 
     token, cache = prefill(model, jnp.array([prompt]), jnp.array([len(prompt)]), cache, key, args.temperature)
-    text, times = tokenizer.stream(), []
-    while (new := token.item()) not in stop_tokens:
-        print(text.push(new), end="", flush=True)
+    answer, shown, times = [], "", []
+    while (new := token.item()) not in llm.stop_tokens:
+        answer.append(new)
+        text = llm.decode(answer).rstrip("\ufffd")  # A character may be split over several tokens.
+        print(text[len(shown) :], end="", flush=True)
+        shown = text
         times.append(time.perf_counter())
-        if len(times) == args.max_tokens:
+        if len(answer) == args.max_tokens:
             break
         token, cache = decode(model, token, cache, key, args.temperature)
-    print(text.flush())
+    print(llm.decode(answer)[len(shown) :])
     if len(times) > 2:  # The median leaves out the step that compiled.
         print(f"decode: {1 / np.median(np.diff(times)):.1f} tokens/s", file=sys.stderr)
 

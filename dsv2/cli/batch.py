@@ -65,7 +65,8 @@ def run(session: Session, sampling: Sampling, rows: Rows, results: Results, max_
     with closing(engine.run(answers(), demand)) as steps, progress("prompts", demand.requests) as advance:
         for grown in steps:
             ended = [answer for answer in grown if answer.finish_reason]
-            prompt_tokens, new_tokens = prompt_tokens + sum(a.prompt_tokens for a in ended), new_tokens + len(grown)
+            prompt_tokens += sum(answer.prompt_tokens for answer in ended)
+            new_tokens += sum(len(answer.pieces) for answer in ended)
             write_ready()
             advance(len(ended))
     write_ready()

@@ -25,6 +25,19 @@ from dsv2.model import PAGE_SIZE, Model, abstract_model, page_bytes
 from dsv2_kernels.routing import Route, RoutePolicy
 
 
+@dataclass(frozen=True)
+class _Flight:
+    """A step or a burst that the device has been given, and whose tokens the host has not read."""
+
+    sampled: Sampled | None = None
+    steps: int = 0
+    rows: dict[Answer, int] = field(default_factory=dict)
+
+    @property
+    def is_awaited(self) -> bool:
+        return any(answer.finish_reason is None for answer in self.rows)
+
+
 @dataclass(eq=False)
 class _Job:
     """One call's work. Only one job at a time holds pages: a stream that is left waiting is pre-empted by the next."""
@@ -32,9 +45,8 @@ class _Job:
     scheduler: Scheduler[Answer]
     demand: Demand
     weights: Weights = field(default_factory=list)
-    sampled: Sampled | None = None  # The step in flight,
-    rows: dict[Answer, int] = field(default_factory=dict)  # and whose token is in each of its rows.
-    steps: int = 0
+    flight: _Flight = field(default_factory=_Flight)
+    begun: bool = False
     padding: Counter[Shape] = field(default_factory=Counter)  # Spent on larger shapes in place of each missing one.
 
 
@@ -71,7 +83,7 @@ class Engine:
         self._intact = False  # False from the start of a step to its end, so an interrupt anywhere leaves it false.
 
     def run(self, answers: Iterable[Answer], demand: Demand) -> Generator[list[Answer], None, None]:
-        """Gives, step after step, the answers that have grown by a token."""
+        """Gives, step after step, the answers that have grown."""
         job = _Job(Scheduler(self._bounded(answers), self.pool, self._buckets.limits), demand)
         try:
             while grown := self._advance(job):
@@ -89,9 +101,10 @@ class Engine:
 
     def stream(self, answer: Answer) -> Generator[str, None, Completion]:
         with closing(self.run([answer], Demand.of([answer]))) as steps:
+            shown = 0
             for _ in steps:
-                if answer.pieces[-1]:
-                    yield answer.pieces[-1]
+                yield from filter(None, answer.pieces[shown:])
+                shown = len(answer.pieces)
         return answer.completion()
 
     def warm_up(self) -> None:
@@ -113,51 +126,51 @@ class Engine:
                 job.scheduler.pool, self._job = self.pool, job
             self._intact = False
             grown: list[Answer] = []
-            while not grown and ((batch := job.scheduler.schedule()) or job.rows):
-                previous, rows = job.sampled, job.rows
-                self._launch(job, batch)
-                if previous is not None:
-                    grown = self._collect(job, previous, rows)
+            while not grown and ((batch := job.scheduler.schedule()) or job.flight.is_awaited):
+                previous = job.flight
+                job.flight = self._launch(job, batch) if batch else _Flight()
+                grown = self._collect(job, previous)
             self._intact = True
             return grown
 
-    def _launch(self, job: _Job, batch: Batch[Answer] | None) -> None:
-        if batch is None:
-            job.sampled, job.rows = None, {}
-            return
+    def _launch(self, job: _Job, batch: Batch[Answer]) -> _Flight:
         shape = self._shape_for(job, batch)
         for chunk in batch.chunks:
             if chunk.request.started is None:
                 chunk.request.started = self._clock()
-        job.sampled = self._runner.launch(job.weights, batch, shape, job.sampled, job.rows)
-        job.rows = {chunk.request: row for row, chunk in enumerate(batch.chunks) if chunk.samples}
-        job.steps += 1
+        sampled = self._runner.launch(job.weights, batch, shape, job.flight.sampled, job.flight.rows)
+        job.begun = True
+        return _Flight(sampled, batch.steps, {c.request: row for row, c in enumerate(batch.chunks) if c.samples})
 
-    def _collect(self, job: _Job, sampled: Sampled, rows: dict[Answer, int]) -> list[Answer]:
-        (tokens, logprobs), now = unpack(sampled), self._clock()
-        # An answer's end is seen a step late, and the token sampled after it is dropped.
-        grown = [answer for answer in rows if answer.finish_reason is None]
+    def _collect(self, job: _Job, flight: _Flight) -> list[Answer]:
+        if flight.sampled is None:
+            return []
+        steps, now = unpack(flight.sampled, flight.steps), self._clock()
+        grown = [answer for answer in flight.rows if answer.finish_reason is None]
         for answer in grown:
-            if math.isnan(logprobs[rows[answer]]):
-                raise Error(f"The logits are not finite: a weight is broken, or {self.model.dtype} overflowed.")
-            job.scheduler.deliver(answer, tokens[rows[answer]])
-            answer.record(logprobs[rows[answer]], now)
-            if answer.finish_reason is not None:
-                job.scheduler.finish(answer)
+            row = flight.rows[answer]
+            for tokens, logprobs in steps:
+                if math.isnan(logprobs[row]):
+                    raise Error(f"The logits are not finite: a weight is broken, or {self.model.dtype} overflowed.")
+                job.scheduler.deliver(answer, tokens[row])
+                answer.record(logprobs[row], now)
+                if answer.finish_reason is not None:  # The device has run on past it, and those tokens are dropped.
+                    job.scheduler.finish(answer)
+                    break
         return grown
 
     def _shape_for(self, job: _Job, batch: Batch[Answer]) -> Shape:
         """A call gets the shapes that suit its start. Later steps make do with larger ones while that is cheaper."""
         shape = self._buckets.shape(self._planner, batch)
         wanted = []
-        if not job.steps and job.demand.decodes:
+        if not job.begun and job.demand.decodes:
             wanted.append(self._buckets.decode_shape(job.demand.requests))
         if cover := shape.smallest_cover(self._runner.programs):
             job.padding[shape] += cover.padding(shape)
-        if cover is None or job.padding[shape] > (self._buckets.patience if job.steps else 0):
+        if cover is None or job.padding[shape] > (self._buckets.patience if job.begun else 0):
             cover = shape
         if not all(shape in self._runner.programs for shape in (cover, *wanted)):
-            jax.block_until_ready(job.sampled)  # The clock stops for compiling, so the device must be idle too.
+            jax.block_until_ready(job.flight.sampled)  # The clock stops for compiling, so the device must be idle too.
             self._compile([cover, *wanted])
         return cover
 

@@ -58,11 +58,18 @@ class LLM:
             _check_unchanged(source, dtype, mesh)
         else:
             source = source.load(dtype=dtype, mesh=placed, route=policy)
+        if tokenizer is not None or chat_template is not None:
+            source.assets = assets  # So that `save` keeps them.
         self._engine = Engine(source, self._intake.context, route=None if route is None else policy, **sizes)
 
     @property
     def model(self) -> Model:
         return self._engine.model
+
+    @property
+    def stop_tokens(self) -> frozenset[int]:
+        """The ids that end an answer, unless a call gives its own."""
+        return self._intake.defaults.stop_tokens
 
     @property
     def compile_seconds(self) -> float:

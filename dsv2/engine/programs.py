@@ -20,7 +20,7 @@ from dsv2.engine.step import Sampled, apply_layer, choose, embed
 from dsv2.model import Pages
 
 type Weights = list[jax.Array]  # The model's leaves.
-type Program = Callable[[Weights, Pages, Any, Sampled], tuple[Pages, Sampled]]
+type Program = Callable[[Weights, Pages, Any, Sampled], tuple[Pages, Any, Sampled]]
 
 
 def runs_as_one_program(shape: Shape, platform: str) -> bool:
@@ -53,13 +53,13 @@ class Stages:
 
     def _step(
         self, chain: list[Callable[..., Any]], weights: Weights, pages: Pages, packed: Any, previous: Sampled
-    ) -> tuple[Pages, Sampled]:
+    ) -> tuple[Pages, Any, Sampled]:
         first, *layers, last = chain
         (x, places), top_k, written = first(weights, packed, previous), None, []
         for layer, (_, indices), layer_pages in zip(layers, self._layers, pages, strict=True):
             layer_pages, x, top_k = layer([weights[i] for i in indices], layer_pages, x, places, top_k)
             written.append(layer_pages)
-        return tuple(written), last(weights, x, packed, previous)
+        return tuple(written), *last(weights, x, packed, previous)
 
     def _trace(self, shape: Shape, arguments: tuple[Any, ...]) -> list[Traced]:
         first, last = (_flat(stage, self._tree, shape=shape) for stage in (embed, choose))
@@ -68,12 +68,11 @@ class Stages:
         jit = partial(jax.jit, out_shardings=self._sharding, compiler_options=options)
         if whole:
 
-            def decode(*arguments: Any) -> tuple[Pages, Sampled]:
+            def decode(*arguments: Any) -> tuple[Pages, Any, Sampled]:
                 return self._step([jax.jit(stage) for stage in chain], *arguments)  # A kind of layer is traced once.
 
-            return [
-                jit(decode, donate_argnums=1, out_shardings=(formats(arguments[1]), self._sharding)).trace(*arguments)
-            ]
+            results = formats(arguments[1]), self._sharding, self._sharding
+            return [jit(decode, donate_argnums=(1, 2), out_shardings=results).trace(*arguments)]
 
         known: dict[Hashable, Traced] = {}
         order: list[Traced] = []

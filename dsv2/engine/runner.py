@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from dsv2.engine.answer import Answer
 from dsv2.engine.programs import Program, Stages, Weights, abstract, formats
 from dsv2.engine.scheduler import Batch
-from dsv2.engine.shapes import Shape
+from dsv2.engine.shapes import BURST, Shape
 from dsv2.engine.snapshot import Snapshot
 from dsv2.engine.step import Sampled, copy_page, pack, packed_size
 from dsv2.model import Model, Pages, new_pages
@@ -24,7 +24,7 @@ class Runner:
     """Walks the model only when it has changed, and never for a step."""
 
     def __init__(self, model: Model, max_batch: int) -> None:
-        self.model, self._max_batch = model, max_batch
+        self.model = model
         self.programs: dict[Shape, Program] = {}  # For the model's structure, kernels and cache as they now are.
         self.table_width = 0
         self._pages: Pages = ()
@@ -33,7 +33,7 @@ class Runner:
         self._choice: Hashable = None
         self._snapshot: Snapshot | None = None
         self._sharding = placement(model.mesh) or jax.sharding.SingleDeviceSharding(devices_of(model)[0])
-        self._nothing_sampled = jnp.zeros((2, max_batch), jnp.int32, device=self._sharding)
+        self._nothing_sampled = jnp.zeros((BURST, 2, max_batch), jnp.int32, device=self._sharding)
 
     def read_model(self) -> tuple[Weights, bool]:
         """The model's weights as they now are, and whether what it computes may differ from last time."""
@@ -85,12 +85,15 @@ class Runner:
         previous: Sampled | None,
         in_flight: dict[Answer, int],
     ) -> Sampled:
-        """Enqueues a step without waiting for the previous one, whose tokens it may read on the device."""
+        """Enqueues a step or a burst without waiting for the previous one, whose tokens it may read on the device."""
         for copy in batch.copies:
             self._pages = self._copy_page(self._pages, np.array(copy, np.int32))
         packed = pack(batch.chunks, shape, self.table_width, in_flight)
         previous = self._nothing_sampled if previous is None else previous
-        self._pages, sampled = self.programs[shape](weights, self._pages, packed, previous)
+        program = self.programs[shape]
+        for _ in range(batch.steps - 1):  # Dropped at once, each result leaves its address to the next.
+            self._pages, packed = program(weights, self._pages, packed, previous)[:2]
+        self._pages, _, sampled = program(weights, self._pages, packed, previous)
         sampled.copy_to_host_async()
         return sampled
 

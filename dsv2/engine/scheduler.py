@@ -11,6 +11,8 @@ from itertools import islice
 
 from dsv2.engine.pages import PagePool, Prefix
 
+BURST_REQUESTS = 8  # With more than these, a step is long enough to hide the host's work.
+
 
 @dataclass(eq=False)
 class Request:
@@ -44,6 +46,7 @@ class Batch[R: Request]:
     chunks: list[Chunk[R]]
     decode: bool
     copies: list[tuple[int, int]]  # Pages to copy, from and to, in this order, before the step.
+    steps: int = 1  # A burst: this many decode steps in a row, each from the tokens that the last one sampled.
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Limits:
     batch: int  # Requests that run at once.
     step_tokens: int  # Tokens in one prefill step.
     step_requests: int  # Requests in one prefill step.
+    burst: int = 1  # Decode steps that are scheduled at once.
 
 
 class Scheduler[R: Request]:
@@ -61,6 +65,7 @@ class Scheduler[R: Request]:
         self.running: list[R] = []
         self._waiting: deque[R] = deque()
         self._source = iter(requests)  # Read only a batch ahead, so that memory does not grow with their number.
+        self._streak = 0  # Decode steps since a request was last admitted.
 
     def schedule(self) -> Batch[R] | None:
         """The next step, or None if there is nothing to do until the awaited tokens arrive."""
@@ -68,8 +73,10 @@ class Scheduler[R: Request]:
         chunks, copies = self._prefill()
         if chunks:
             return Batch(chunks, False, copies)
-        chunks = self._decode()
-        return Batch(chunks, True, copies) if chunks else None
+        steps = self._burst()
+        chunks = self._decode(steps)
+        self._streak += steps
+        return Batch(chunks, True, copies, steps) if chunks else None
 
     def deliver(self, request: R, token: int) -> None:
         request.awaited -= 1
@@ -126,26 +133,34 @@ class Scheduler[R: Request]:
         if request.reused is None:
             request.reused = match.length
         self.running.append(self._waiting.popleft())
+        self._streak = 0
         return True
 
-    def _decode(self) -> list[Chunk[R]]:
+    def _burst(self) -> int:
+        """Steps past a stop token are wasted, so bursts start short, and only when nobody waits for a place or page."""
+        if self._waiting or len(self.running) > min(BURST_REQUESTS, self.pool.free):
+            return 1
+        left = (request.max_length - request.length for request in self.running if request.length < request.max_length)
+        return min(self.limits.burst, self.pool.page_size, max(self._streak, 1), *left)
+
+    def _decode(self, steps: int) -> list[Chunk[R]]:
         chunks = []
         for request in self.running:  # Pre-emption shortens the list from its end, ahead of this loop.
             if request.length == request.max_length:
                 continue
-            if request.computed == len(request.pages) * self.pool.page_size:
+            if request.computed + steps > len(request.pages) * self.pool.page_size:
                 while not self.pool.free and self.running[-1] is not request:
                     self._preempt()
                 if not self.pool.free:
                     break  # The newest request waits. An older one will finish, or take its pages.
                 request.pages.append(self.pool.allocate())
-            chunks.append(self._advance(request, 1))
+            chunks.append(self._advance(request, 1, steps))
         return chunks
 
-    def _advance(self, request: R, count: int) -> Chunk[R]:
+    def _advance(self, request: R, count: int, steps: int = 1) -> Chunk[R]:
         chunk = Chunk(request, request.computed, count, request.computed + count == request.length)
-        request.computed += count
-        request.awaited += chunk.samples
+        request.computed += count * steps
+        request.awaited += chunk.samples * steps
         self._publish(request, whole_pages=True)
         return chunk
 

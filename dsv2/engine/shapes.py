@@ -7,6 +7,7 @@ from dsv2.engine.scheduler import Batch, Limits
 from dsv2.model import Model, PrefillPlan, plan_prefill
 
 WORKSPACE_BYTES = 2 << 30  # What the activations of a prefill step may take, if memory is not short.
+BURST = 8  # The most decode steps between one upload and the next.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Buckets:
     prefill_rows: int
     context_chunk: int  # The fewest cached rows worth expanding at a time.
     patience: int  # Rows of padding that take about as long as compiling one more shape.
+    burst: int
 
     @classmethod
     def choose(cls, model: Model, on_cpu: bool, free: int, max_batch: int | None, step_tokens: int | None) -> "Buckets":
@@ -54,11 +56,12 @@ class Buckets:
             prefill_rows=min(rows, max_batch),
             context_chunk=min(512 if on_cpu else 4096, 4 * step_tokens),
             patience=2_000 if on_cpu else 2_000_000,
+            burst=1 if on_cpu else BURST,
         )
 
     @property
     def limits(self) -> Limits:
-        return Limits(self.decode[-1], self.prefill[-1], self.prefill_rows)
+        return Limits(self.decode[-1], self.prefill[-1], self.prefill_rows, self.burst)
 
     def decode_shape(self, requests: int) -> Shape:
         rows = next((size for size in self.decode if size >= requests), self.decode[-1])

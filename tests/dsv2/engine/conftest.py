@@ -1,14 +1,18 @@
+from dataclasses import replace
+
 import jax
 import pytest
 
 import dsv2
+from dsv2.engine.shapes import BURST
 from tests.models import load
 
 
 @pytest.fixture(scope="session")
 def llm():
-    """Small steps and a small cache, so that short prompts meet chunking and pre-emption."""
+    """Small steps and a small cache, so that short prompts meet chunking and pre-emption. Bursts as on a GPU."""
     llm = dsv2.LLM(load("v2-lite"), max_batch=4, step_tokens=48, cache_tokens=512)
+    llm._engine._buckets = replace(llm._engine._buckets, burst=BURST)
     llm.warm_up()
     return llm
 

@@ -230,6 +230,7 @@ def test_the_cache_grows_with_the_work(llm, monkeypatch):
 def test_an_accelerators_decode_step_in_one_program_gives_the_same_tokens(llm, monkeypatch):
     monkeypatch.setattr(programs, "runs_as_one_program", lambda shape, platform: shape.plan is None)
     whole = dsv2.LLM(llm.model, max_batch=4, cache_tokens=512)
+    whole._engine._buckets = llm._engine._buckets
     for prompt, done in zip([[7], [9]], whole.generate([[7], [9]], max_tokens=70, **GREEDY), strict=True):
         assert_greedy(llm.model, prompt, done)
     assert [type(program) for program in whole._engine._runner.programs.values()] == [jax.stages.Compiled]

@@ -33,28 +33,33 @@ class Device:
         self.batches.append(batch)
         for source, target in batch.copies:
             self.rows[target] = dict(self.rows[source])
-        writes, sampled = {}, {}
-        for chunk in batch.chunks:
-            request, end = chunk.request, chunk.start + chunk.count
-            text = tuple(request.tokens[:end])
-            if len(text) < end:
-                text += (self.sampled[request],)  # Only the step just before can supply a token.
-            for i in range(chunk.start):
-                assert self.rows[request.pages[i // self.size]][i % self.size] == text[: i + 1]
-            for i in range(chunk.start, end):
-                slot = request.pages[i // self.size], i % self.size
-                assert slot not in writes
-                writes[slot] = text[: i + 1]
-            if chunk.samples:
-                sampled[request] = next_token(text)
-        for (page, row), text in writes.items():
-            self.rows.setdefault(page, {})[row] = text
+        sampled = {}
+        for step in range(batch.steps):
+            writes = {}
+            for chunk in batch.chunks:
+                request, start = chunk.request, chunk.start + step
+                if step:
+                    text = sampled[request][-1]
+                else:  # Only the batch just before can supply a token.
+                    known = len(request.tokens) >= start + chunk.count
+                    text = tuple(request.tokens[: start + chunk.count]) if known else self.sampled[request][-1]
+                assert len(text) == start + chunk.count
+                for i in range(start):
+                    assert self.rows[request.pages[i // self.size]][i % self.size] == text[: i + 1]
+                for i in range(start, len(text)):
+                    slot = request.pages[i // self.size], i % self.size
+                    assert slot not in writes
+                    writes[slot] = text[: i + 1]
+                if chunk.samples:
+                    sampled.setdefault(request, []).append((*text, next_token(text)))
+            for (page, row), text in writes.items():
+                self.rows.setdefault(page, {})[row] = text
         self.sampled = sampled
-        return sampled
+        return [(request, text[-1]) for request, texts in sampled.items() for text in texts]
 
 
 def drive(requests, pool, limits, device, suspend_at=()):
-    scheduler, finished, in_flight = Scheduler(requests, pool, limits), set(), {}
+    scheduler, finished, in_flight = Scheduler(requests, pool, limits), set(), []
     for step in range(5000):
         batch = scheduler.schedule()
         if batch is None and not in_flight:
@@ -63,8 +68,8 @@ def drive(requests, pool, limits, device, suspend_at=()):
             assert len(batch.chunks) <= (limits.batch if batch.decode else limits.step_requests)
             assert batch.decode or sum(chunk.count for chunk in batch.chunks) <= limits.step_tokens
         assert len({page for request in scheduler.running for page in request.pages}) == pool.count - pool.free
-        arrived, in_flight = in_flight, device.run(batch) if batch else {}
-        for request, token in arrived.items():
+        arrived, in_flight = in_flight, device.run(batch) if batch else []
+        for request, token in arrived:
             if request not in finished:
                 scheduler.deliver(request, token)
                 if token == STOP or len(request.tokens) == request.max_length:
@@ -89,7 +94,7 @@ def workloads(draw):
     work=workloads(),
     page_size=st.integers(1, 5),
     spare=st.integers(0, 20),
-    limits=st.builds(Limits, st.integers(1, 20), st.integers(1, 30), st.integers(1, 5)),
+    limits=st.builds(Limits, st.integers(1, 20), st.integers(1, 30), st.integers(1, 5), st.integers(1, 8)),
     suspend_at=st.sets(st.integers(0, 30), max_size=3),
 )
 def test_every_request_gets_what_it_would_get_alone(work, page_size, spare, limits, suspend_at):
@@ -129,6 +134,11 @@ def test_the_text_released_longest_ago_is_forgotten_first_and_from_its_end():
     for prompt in ([1] * 6, [2] * 4, [3] * 4):
         drive([Request(list(prompt), len(prompt) + 1)], pool, limits, device)
     assert [pool.match([token] * 6).length for token in (1, 2, 3)] == [4, 4, 4]
+
+
+def test_bursts_grow_and_end_with_the_answer():
+    scheduler = Scheduler([Request([1], 31)], PagePool(9, 16), Limits(4, 100, 4, burst=8))
+    assert [batch.steps for batch in iter(scheduler.schedule, None)] == [1, 1, 2, 4, 8, 8, 6]
 
 
 def test_requests_are_read_only_a_little_ahead():

@@ -9,9 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import dsv2
 from dsv2.engine.answer import Answer, StopStrings
 from dsv2.engine.sampling import Sampling
 from dsv2.text import Tokenizer
+from tests.checkpoints import CHECKPOINTS, WITH_TOKENIZER
 
 PROMPT = "A prompt that is long enough to fill a page of the cache, and then a little more. " * 2
 SETTINGS = {"temperature": 1, "seed": 1, "max_tokens": 40, "stop_tokens": ()}
@@ -138,3 +140,9 @@ def test_ctrl_c_at_any_line_of_the_engine_leaves_it_working(llm):
 def test_a_notebook_shows_the_text_as_text(whole):
     html = replace(whole, text="<script>alert(1)</script> & more")._repr_html_()
     assert "<script>" not in html and "&lt;script&gt;alert(1)&lt;/script&gt; &amp; more" in html
+
+
+def test_a_model_keeps_the_tokenizer_that_was_supplied(llm):
+    model = dsv2.LLM(CHECKPOINTS / "v2", tokenizer=WITH_TOKENIZER).model
+    assert dsv2.LLM(model).encode(PROMPT) == llm.encode(PROMPT)
+    assert llm.stop_tokens == {1}
