@@ -1,4 +1,4 @@
-"""The portable router. It ranks by comparing all pairs, which fuses into one pass where a sort or k argmaxes do not."""
+"""The portable router. It ranks by comparing all pairs, which fuses into one pass where k argmaxes do not."""
 
 import jax
 import jax.numpy as jnp
@@ -35,9 +35,13 @@ def run(
         group_merit = jnp.where(_ranks(grouped) < (1 if rule.scoring == "softmax" else 2), grouped, 0).sum(-1)
         kept = _ranks(group_merit) < rule.top_groups
         merit = jnp.where(kept[:, :, None], grouped, -jnp.inf).reshape(merit.shape)
-    chosen = _ranks(merit)[:, None, :] == jnp.arange(rule.top_k)[:, None]
-    ids = jnp.where(chosen, jnp.arange(signature.experts, dtype=jnp.int32), 0).max(-1)
-    weights = jnp.where(chosen, scores[:, None, :], 0).sum(-1)
+    if target.device.platform == "cuda":  # For a prefill's many tokens, its sort takes half the time of the pairs.
+        ids = jax.lax.top_k(merit, rule.top_k)[1]
+        weights = jnp.take_along_axis(scores, ids, axis=1)
+    else:
+        chosen = _ranks(merit)[:, None, :] == jnp.arange(rule.top_k)[:, None]
+        ids = jnp.where(chosen, jnp.arange(signature.experts, dtype=jnp.int32), 0).max(-1)
+        weights = jnp.where(chosen, scores[:, None, :], 0).sum(-1)
     if rule.renormalise:
         weights /= weights.sum(-1, keepdims=True) + 1e-20
     return x, ids if live is None else jnp.where(live[:, None], ids, -1), weights * rule.scale
