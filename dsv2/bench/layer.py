@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +58,8 @@ def compile_prefill(lowered: Lowered) -> Compiled:
 def prefill_step(plan: PrefillPlan, context: int, page_table: np.ndarray) -> Step:
     """A step that adds a full bucket of tokens to one sequence."""
     lens = np.array([plan.query_bucket], np.int32), np.array([context], np.int32)
-    return Step(*jax.device_put((*lens, page_table)), plan)
+    query_lens, context_lens, table = jax.device_put((*lens, page_table))
+    return Step(query_lens, context_lens, table, plan)
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,8 @@ def long_prefill(tokens: int, chunk: int = 4096, config: Config = PRESETS["v3.2"
     """Prefills whole chunks up to `tokens` through one layer, indexer and projections included, routed by the rule."""
     layer, model = AttentionLayer(config, tokens), abstract_model(config.with_layers(1), jnp.bfloat16)
     inputs = [normal(chunk, config.hidden_size, seed=seed) for seed in range(tokens // chunk)]
-    steps, programs = [], {}
+    steps: list[Step] = []
+    programs: dict[PrefillPlan | None, Any] = {}
     for index, x in enumerate(inputs):
         context = index * chunk
         shapes = {"batch": 1, "query_bucket": chunk, "context_chunk": chunk if context else 0}

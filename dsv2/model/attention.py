@@ -1,6 +1,7 @@
 """Multi-head latent attention. Each token caches one short row, from which every head's key and value derive."""
 
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -117,7 +118,7 @@ class Attention(nnx.Module):
             raise Error("kv_a_layernorm is fused into the cache write and cannot be replaced; change its weight")
         kv_b = effective_weight(self.kv_b_proj, "kv_b_proj", config.kv_lora_rank, q.dtype)
         on_heads = partial(on_each_device, self.mesh)
-        widths = {"scale": config.softmax_scale, "latent": config.kv_lora_rank}
+        widths: dict[str, Any] = {"scale": config.softmax_scale, "latent": config.kv_lora_rank}
 
         q, pages = on_heads(ops.mla_absorb, (COLUMNS, WHOLE, WHOLE, ROWS, *[WHOLE] * 4), (COLUMNS, WHOLE))(
             q, kv, self.kv_a_layernorm.weight[...], kv_b, rows.cos, rows.sin, pages, rows.slots

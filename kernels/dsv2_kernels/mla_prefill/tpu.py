@@ -42,9 +42,8 @@ def _plan_visits(spans: Spans, blocks: int) -> tuple[Visits, Array]:
     """The visits in order, and how many of them are real."""
     # A last sequence with no keys covers the padding, so that every block is written.
     used = spans.query_lens.sum()
-    starts, lens, key_starts, key_lens, offsets = (
-        jnp.append(field, last) for field, last in zip(spans, (used, blocks * _TILE - used, 0, 0, 0), strict=True)
-    )
+    padding = jnp.array([used, blocks * _TILE - used, 0, 0, 0])
+    starts, lens, key_starts, key_lens, offsets = map(jnp.append, spans, padding)
     counts = jnp.where(lens > 0, (starts + lens - 1) // _TILE - starts // _TILE + 1, 0)
     ends = counts.cumsum()
     visit = jnp.minimum(jnp.arange(blocks + len(lens), dtype=jnp.int32), ends[-1] - 1)

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32, UInt32
 
 from dsv2_kernels.sample import xla
@@ -36,7 +37,7 @@ def sample(
         raise Error(f"logits must be a non-empty [batch, vocab], not {list(logits.shape)}")
     batch, vocab = logits.shape
 
-    def per_row(name: str, values: Array, dtype: type, *more: int) -> Array:
+    def per_row(name: str, values: Array, dtype: DTypeLike, *more: int) -> Array:
         if (values := jnp.asarray(values, dtype)).shape != (batch, *more):
             raise Error(f"{name} must have shape {[batch, *more]} for {batch} rows of logits, not {list(values.shape)}")
         return values

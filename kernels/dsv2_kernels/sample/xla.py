@@ -35,7 +35,7 @@ def _threshold(
         reached = jnp.where(keys[:, None] >= trials[..., None], weights[:, None], 0).sum(-1) >= wanted[:, None]
         return found | (reached.sum(-1, dtype=jnp.uint32) << shift), None
 
-    shifts = np.arange(0, 32, width, dtype=np.uint32)[::-1]
+    shifts = jnp.asarray(range(32 - width, -1, -width), jnp.uint32)
     return lax.scan(next_digit, jnp.zeros_like(keys[:, 0]), shifts, unroll=not on_cpu)[0]
 
 
