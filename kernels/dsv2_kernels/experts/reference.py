@@ -73,7 +73,12 @@ def examples(signature: Signature) -> list[tuple[Any, ...]]:
     lopsided[tokens // 2] = -1
     routed = mlp(width, experts)
     shared = mlp(signature.shared_width) if signature.shared_width else None
-    return [(x, ids, weights, *routed, shared, residual if signature.residual else None) for ids in (even, lopsided)]
+    # Small groups get shorter tiles and a deeper pipeline.
+    choices = [even, lopsided] if signature.max_tokens else [even, lopsided, even[:24]]
+    return [
+        (x[: len(ids)], ids, weights[: len(ids)], *routed, shared, residual[: len(ids)] if signature.residual else None)
+        for ids in choices
+    ]
 
 
 SIGNATURES = (

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from dsv2_kernels.formulas import matmul, rms_norm
-from dsv2_kernels.tokens import example_tokens
+from dsv2_kernels.tokens import FEW, example_tokens
 
 
 @dataclass(frozen=True)
@@ -50,4 +50,11 @@ def examples(signature: Signature) -> list[tuple[Any, ...]]:
     weights = tuple(rng.normal(0, width**-0.5, (n, width)).astype(dtype) for n in rows)
     norm = rng.uniform(0.5, 1.5, width).astype(dtype) if signature.eps is not None else None
     residual = rng.normal(0, 1, (tokens, rows[0])).astype(dtype) if signature.residual else None
-    return [(x, weights, norm, residual)]
+    small = (x, weights, norm, residual)
+    if signature.eps is not None or signature.max_tokens != FEW:
+        return [small]
+    # Without a norm, the CUDA kernel takes another path once its tiles of 16 rows outnumber the cores (up to 192).
+    # Repeating the rows is quicker than drawing more, and their period is no multiple of a tile.
+    tall = tuple(np.resize(weight, (3083, width)) for weight in (weights if signature.gated else weights[:1]))
+    residual = rng.normal(0, 1, (tokens, len(tall[0]))).astype(dtype) if signature.residual else None
+    return [small, (x, tall + weights[len(tall) :], norm, residual)]
