@@ -59,7 +59,8 @@ class Stages:
         for layer, (_, indices), layer_pages in zip(layers, self._layers, pages, strict=True):
             layer_pages, x, top_k = layer([weights[i] for i in indices], layer_pages, x, places, top_k)
             written.append(layer_pages)
-        return tuple(written), *last(weights, x, packed, previous)
+        packed, sampled = last(weights, x, packed, previous)
+        return tuple(written), packed, sampled
 
     def _trace(self, shape: Shape, arguments: tuple[Any, ...]) -> list[Traced]:
         first, last = (_flat(stage, self._tree, shape=shape) for stage in (embed, choose))
