@@ -3,7 +3,9 @@
 import functools
 import hashlib
 import inspect
+import io
 import marshal
+import pickle
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -59,18 +61,46 @@ def _of_module(file: Path, name: str) -> str:
     return _digest_reachable(file, imported)
 
 
+class _StatePickler(pickle.Pickler):
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, set | frozenset):  # Their order changes from process to process.
+            return sorted(map(_of_state, value))
+        return of_function(value) if inspect.isfunction(value) else None
+
+
+def _of_state(value: Any) -> str:
+    """By pickle, because a repr may hold an address, or leave out fields and the middle of an array."""
+    pickled = io.BytesIO()
+    try:
+        _StatePickler(pickled).dump(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return type(value).__qualname__  # The gate remembers no verdict for what does not pickle.
+    return hashlib.sha256(pickled.getbuffer()).hexdigest()
+
+
 def of_function(function: Any) -> str:
-    """Covers a function's file and what that imports from its own package, or its code if it has no file."""
+    """Covers a function's file and what that imports from its own package, or its code if it has no file.
+
+    It also covers what is bound: a partial's arguments, a method's instance and a callable instance's state.
+    """
     if isinstance(function, functools.partial):
-        bound = [
-            of_function(each) if callable(each) else each for each in (*function.args, *function.keywords.values())
-        ]
-        return digest(of_function(function.func), *function.keywords, *bound)
-    function = inspect.unwrap(function)
-    name = getattr(function, "__qualname__", None) or repr(function)
+        bound = (*function.args, *function.keywords.values())
+        digests = [of_function(each) if callable(each) else _of_state(each) for each in bound]
+        return digest(of_function(function.func), *function.keywords, *digests)
+    if inspect.ismethod(function):
+        return digest(of_function(function.__func__), _of_instance(function.__self__))
+    if hasattr(function, "__wrapped__"):
+        return of_function(function.__wrapped__)
+    if not hasattr(function, "__qualname__"):
+        return _of_instance(function)
+    name = function.__qualname__
     if file := getattr(sys.modules.get(function.__module__), "__file__", None):
         return digest(name, _of_module(Path(file).absolute(), function.__module__))
     try:
         return digest(name, inspect.getsource(function))
     except (OSError, TypeError):
         return digest(name, marshal.dumps(getattr(function, "__code__", None)))
+
+
+def _of_instance(instance: Any) -> str:
+    return digest(of_function(type(instance)), _of_state(instance))

@@ -87,7 +87,7 @@ def _examine(entry: Entry) -> Verdict:
 
     xla_flags = re.sub(r"--xla_force_host_platform_device_count=\d+", "", os.environ.get("XLA_FLAGS", "")).split()
     key = fingerprint.digest(
-        *map(fingerprint.of_function, functions),
+        *(operation.name, candidate.name, *map(fingerprint.of_function, functions)),
         *(entry.signature, entry.device, jax.__version__, jaxlib.__version__, xla_flags),
         *(tools, library and library.name, probe.symbols),
     )

@@ -3,7 +3,9 @@
 import importlib
 import json
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import pytest
 
 from dsv2_platforms import Candidate, CustomCall, Requires, Status, describe, fingerprint, gate, toolchain
@@ -87,6 +89,26 @@ def test_a_closure_is_never_trusted_from_disk(signature):
         return toy.declare(Candidate("mine", lambda target, signature, x: factor * x))
 
     assert [scaled(factor).select(signature).selected for factor in (2, 3, 2)] == ["mine", "xla", "mine"]
+
+
+def test_a_method_does_not_inherit_the_verdict_of_another_instance(signature):
+    def selected(name, factor):
+        return toy.declare(Candidate(name, toy.Scaled(factor).run)).select(signature).selected
+
+    assert [selected("good", 2.0), selected("bad", 3.0), selected("good", 3.0)] == ["good", "xla", "xla"]
+
+
+@pytest.mark.parametrize(
+    "bind",
+    [lambda kernel: kernel.run, lambda kernel: kernel, lambda kernel: partial(toy.Scaled.run, kernel)],
+    ids=["method", "instance", "partial"],
+)
+def test_a_fingerprint_follows_state_and_not_addresses(bind):
+    ones = np.ones(5000)
+    other = np.where(np.arange(5000) == 2500, 2.0, 1.0)  # Prints the same.
+    kernels = [toy.Scaled(factors) for factors in (ones, ones.copy(), other, {0, 8}, {8, 0})]
+    first, same, changed, a_set, reordered = (fingerprint.of_function(bind(kernel)) for kernel in kernels)
+    assert first == same != changed and a_set == reordered
 
 
 def small_source(folder):

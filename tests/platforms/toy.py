@@ -54,3 +54,15 @@ def declare(*candidates, name="twice"):
 def with_source(path, text):
     path.write_text(text)
     return replace(NATIVE, custom_call=replace(SOURCE, source=path))
+
+
+@dataclass(eq=False, repr=False)
+class Scaled:
+    """A kernel with state, which a child can import. It is right when the factors' product is 2."""
+
+    factors: object
+
+    def run(self, target, signature, x):
+        return float(np.prod(self.factors)) * x
+
+    __call__ = run
