@@ -117,8 +117,10 @@ def _faults(report: KernelReport) -> Iterator[str]:
     from dsv2_platforms import Status
 
     for selection in report.selections:
-        for name, verdict in selection.verdicts.items():
-            if verdict.status not in (Status.READY, Status.UNSUPPORTED):
-                yield f"{selection.operation.name}/{name} is {verdict.status or 'without a verdict'}"
+        for candidate in selection.choices.candidates(selection.operation):
+            verdict = selection.verdict(candidate)
+            if verdict.status is not Status.READY and not candidate.refusal(selection.signature, selection.device):
+                why = f" ({verdict.reason})" if verdict.status is Status.UNSUPPORTED else ""
+                yield f"{selection.operation.name}/{candidate.name} is {verdict.status or 'without a verdict'}{why}"
         if selection.selected is None:
             yield f"nothing serves {selection.operation.name}"

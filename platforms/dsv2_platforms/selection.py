@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -24,7 +24,8 @@ from dsv2_platforms.verdict import Status, Verdict
 if TYPE_CHECKING:
     from dsv2_platforms.operation import Operation
 
-_warned: set[tuple[str, str, Status | None]] = set()
+_UNLIKE = "this process sees unlike devices; show it one kind, as with CUDA_VISIBLE_DEVICES"
+_warned: set[Hashable] = set()
 _warned_lock = threading.Lock()
 
 
@@ -92,7 +93,7 @@ class Selection:
             return "has no interpreter" if assumption.interpret and not candidate.interpretable else None
         # Lowering knows the platform but not the card, and compiling for the wrong one can abort the process.
         if candidate.requires.platforms and len(set(map(describe, attached(self.device.platform)))) > 1:
-            return "this process sees unlike devices; show it one kind, as with CUDA_VISIBLE_DEVICES"
+            return _UNLIKE
         return None
 
     def _entry(self, candidate: Candidate[Any]) -> gate.Entry:
@@ -108,9 +109,10 @@ class Selection:
 
     def _warn_once(self, candidate: Candidate[Any]) -> None:
         verdict = self.found[candidate.name]
-        occasion = (self.operation.name, candidate.name, verdict.status)
+        unlike = verdict.reason == _UNLIKE  # One cause for every operation, and one that nobody asked for.
+        occasion = _UNLIKE if unlike else (self.operation.name, candidate.name, verdict.status)
         with _warned_lock:
-            if verdict.status is Status.UNSUPPORTED or occasion in _warned:
+            if (verdict.status is Status.UNSUPPORTED and not unlike) or occasion in _warned:
                 return
             _warned.add(occasion)
         warnings.warn(

@@ -99,6 +99,15 @@ def test_require_fails_when_a_kernel_for_the_device_is_not_ready(capsys):
     assert code == 2 and "value_up/mine is wrong_result" in err and "where the reference gives" in out
 
 
+def test_require_fails_when_a_kernel_that_fits_the_device_is_forbidden(capsys, monkeypatch):
+    monkeypatch.setattr("dsv2.cli.doctor._covering_calls", lambda device: [(VALUE_UP, VALUE_UP.signatures[0])])
+    with dsv2.use_kernels("value_up=-cuda"):
+        assert doctor(capsys, "--require", "cpu")[0] == 0
+    with dsv2.use_kernels("value_up=-mine", candidates={"value_up": Candidate("mine", PORTABLE.run)}):
+        code, _, err = doctor(capsys, "--require", "cpu")
+    assert code == 2 and "value_up/mine is unsupported (forbidden" in err
+
+
 @pytest.mark.slow
 def test_refresh_forgets(capsys, tmp_path, monkeypatch):
     monkeypatch.setenv("DSV2_CACHE_DIR", str(tmp_path))

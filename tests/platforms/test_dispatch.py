@@ -15,6 +15,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 
 from dsv2_platforms import (
     Candidate,
+    KernelFallbackWarning,
     KernelUnavailable,
     Requires,
     Sm,
@@ -159,6 +160,10 @@ def test_a_process_with_unlike_devices_is_served_by_the_portable_candidate(twice
     monkeypatch.setattr("dsv2_platforms.selection.attached", lambda name: [describe(), DEVICES["T4"]])
     selection = twice.select(signature)
     assert (selection.selected, "unlike devices" in selection.found["native"].reason) == ("xla", True)
+    with pytest.warns(KernelFallbackWarning, match="unlike devices") as warned:
+        for operation in (twice, toy.declare(toy.NATIVE, name="again")):
+            operation.select(signature).serving()
+    assert len(warned) == 1
 
 
 def test_importing_declares_and_does_nothing_else(script, together, cache, tmp_path):
