@@ -41,7 +41,7 @@ def _architecture(sm: Sm) -> str:
 def _nvcc_command(device: Device) -> tuple[list[str], tuple[str, ...]]:
     if device.sm is None:
         raise NotBuilt(f"CUDA sources are built for an SM version, and {device.name} reports none")
-    nvcc, host = toolchain.nvcc(), toolchain.cxx()
+    nvcc, host = toolchain.nvcc((device.sm.major, device.sm.minor)), toolchain.cxx()
     if device.cuda_major is not None and nvcc.release[0] > device.cuda_major:
         raise NotBuilt(
             f"nvcc {nvcc.version} makes programs that this driver ({device.driver}) cannot run: "

@@ -14,7 +14,15 @@ from pathlib import Path
 
 from dsv2_platforms.errors import NotBuilt
 
-_OLDEST_NVCC = (12, 0)  # the first with wgmma
+# By SM. Hopper's kernels call cudaGetDriverEntryPointByVersion; a later card needs the first nvcc that knows it.
+_OLDEST_NVCC = {
+    (9, 0): (12, 5),
+    (10, 0): (12, 8),
+    (10, 3): (12, 9),
+    (11, 0): (13, 0),
+    (12, 0): (12, 8),
+    (12, 1): (12, 9),
+}
 _OLDEST_PTXAS = (12, 1)  # the oldest that JAX supports
 
 
@@ -62,9 +70,12 @@ def _first(program: str, places: list[str], advice: str, variable: str = "", old
     raise NotBuilt(f"{program} was not found{f' at {variable}={chosen}' if chosen else ''}: {advice}")
 
 
-def nvcc() -> Tool:
-    advice = "pip install 'dsv2[cuda13]' or install a CUDA toolkit (the cuda12 extra has ptxas but no nvcc)"
-    return _first("nvcc", _in_wheels("nvcc") + _in_system("nvcc"), advice, "DSV2_NVCC", _OLDEST_NVCC)
+def nvcc(sm: tuple[int, int] = (8, 0)) -> Tool:
+    advice = (
+        "pip install 'dsv2[cuda13]', or install a CUDA toolkit and name its nvcc in DSV2_NVCC "
+        "(the cuda12 extra has ptxas but no nvcc)"
+    )
+    return _first("nvcc", _in_wheels("nvcc") + _in_system("nvcc"), advice, "DSV2_NVCC", _OLDEST_NVCC.get(sm, (12, 0)))
 
 
 def ptxas() -> Tool:

@@ -89,3 +89,14 @@ def test_nvcc_missing_or_newer_than_the_driver(tmp_path, monkeypatch):
     monkeypatch.setenv("DSV2_NVCC", fake_tool(tmp_path, "nvcc", "13.0.88"))
     with pytest.raises(NotBuilt, match="install a CUDA 12 toolkit"):
         build(CustomCall(source, ()), replace(DEVICES["H100"], cuda_major=12))
+
+
+@pytest.mark.parametrize(
+    ("device", "old", "needed"),
+    [("H100", "12.4", "12.5"), ("B200", "12.6", "12.8"), ("RTX 5090", "12.6", "12.8"), ("GB10", "12.8", "12.9")],
+)
+def test_nvcc_too_old_for_the_card(tmp_path, monkeypatch, device, old, needed):
+    (source := tmp_path / "kernel.cu").touch()
+    monkeypatch.setenv("DSV2_NVCC", fake_tool(tmp_path, "nvcc", f"{old}.1"))
+    with pytest.raises(NotBuilt, match=f"{needed} or later is needed: pip install"):
+        build(CustomCall(source, ()), DEVICES[device])
