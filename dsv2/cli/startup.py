@@ -3,17 +3,19 @@
 import os
 import re
 import sys
+from itertools import count, takewhile
 
 from dsv2.errors import Error
+from dsv2_platforms import cuda_driver
 
 _ALLOCATOR_LIMITS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+_RESERVE = 2 * 2**30  # Bytes of each card, for the driver and the kernels' probes.
 
 
 def start(kernels: str | None = None, hosts: str | None = None) -> None:
     """Applies `--kernels` and `--hosts`. Call it first in a command, before anything asks for a device."""
     if not any(name in os.environ for name in _ALLOCATOR_LIMITS):
-        # JAX's 75% is too little for V2-Lite on a 40 GB card. The rest is for the driver and the kernels' probes.
-        os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.92"
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = f"{_allocator_share():.3f}"
     if hosts is not None:
         _join_hosts(hosts)
     if kernels is not None:
@@ -21,6 +23,12 @@ def start(kernels: str | None = None, hosts: str | None = None) -> None:
         from dsv2_platforms import set_kernels
 
         set_kernels(kernels)
+
+
+def _allocator_share() -> float:
+    """JAX's 75% is too little for V2-Lite on a 40 GB card. One share serves all cards, so the smallest decides."""
+    cards = takewhile(bool, map(cuda_driver.measure, count()))
+    return max(0.75, min([0.92, *(1 - _RESERVE / card["memory"] for card in cards)]))
 
 
 def _join_hosts(hosts: str) -> None:

@@ -65,10 +65,20 @@ def test_a_terminal_never_gets_control_characters(capsys, monkeypatch):
 
 @pytest.mark.parametrize("name", [None, "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
 def test_the_allocators_limit_is_raised_unless_the_user_set_it(monkeypatch, name):
+    monkeypatch.setattr("dsv2_platforms.cuda_driver.measure", lambda ordinal: {})
     monkeypatch.setattr(os, "environ", {name: "0.5"} if name else {})
     start()
     [limit] = os.environ.values()
     assert limit == "0.5" if name else float(limit) > 0.9
+
+
+@pytest.mark.parametrize(("cards", "share"), [([], 0.92), ([80], 0.92), ([16], 0.875), ([80, 10], 0.8), ([4], 0.75)])
+def test_the_allocator_leaves_a_small_card_room_for_probes(monkeypatch, cards, share):
+    measured = {ordinal: {"memory": gibibytes * 2**30} for ordinal, gibibytes in enumerate(cards)}
+    monkeypatch.setattr("dsv2_platforms.cuda_driver.measure", lambda ordinal: measured.get(ordinal, {}))
+    monkeypatch.setattr(os, "environ", {})
+    start()
+    assert float(os.environ["XLA_CLIENT_MEM_FRACTION"]) == share
 
 
 def test_chat_keeps_its_history_until_it_is_reset(command, monkeypatch):
