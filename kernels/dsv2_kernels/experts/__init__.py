@@ -62,6 +62,7 @@ def experts(
             raise Error(f"experts: {name} must be {dtype}{list(shape)}, not {array.dtype}{list(array.shape)}")
     if tokens == 0:
         return x
+    shared = shared if shared_width else None
     max_tokens = FEW if tokens <= FEW else None
     signature = Signature(x.dtype.name, hidden, width, top_k, shared_width, residual is not None, max_tokens)
     return OPERATION(signature, x, ids.astype(jnp.int32), weights.astype(jnp.float32), gate, up, down, shared, residual)
