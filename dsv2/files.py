@@ -3,7 +3,6 @@
 import codecs
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -48,13 +47,6 @@ def read_text(path: Location, *, limit: int = MAX_BYTES) -> str:
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         raise Error(f"{path}, line {line}: this is not valid {error.encoding.upper()}. Save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_lines(path: Location, *, limit: int = MAX_BYTES) -> Iterator[str]:
-    """Every line without its end, empty ones included, so that counting them gives an editor's line numbers."""
-    text = read_text(path, limit=limit)
-    # Not `splitlines`, which also breaks at form feeds and U+2028 inside a line.
-    return iter(text.removesuffix("\n").split("\n") if text else ())
 
 
 def read_json(path: Location, *, limit: int = MAX_BYTES) -> dict[str, Any]:

@@ -3,7 +3,7 @@ import codecs
 import pytest
 
 import dsv2
-from dsv2.files import read_json, read_lines, read_text
+from dsv2.files import read_json, read_text
 
 TEXT = "Zoë 🐝\n\n第二行\u2028still line three\n"
 
@@ -24,7 +24,6 @@ TEXT = "Zoë 🐝\n\n第二行\u2028still line three\n"
 def test_every_editors_file_reads_the_same(tmp_path, mark, encoding, newline):
     (path := tmp_path / "a.txt").write_bytes(mark + TEXT.replace("\n", newline).encode(encoding))
     assert read_text(path) == TEXT
-    assert list(read_lines(path)) == ["Zoë 🐝", "", "第二行\u2028still line three"]
 
 
 @pytest.mark.parametrize(
