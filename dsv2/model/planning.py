@@ -1,5 +1,6 @@
 """Picks a prefill's route on the host, before anything is traced or allocated."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from dsv2.model.step import PrefillPlan
@@ -26,10 +27,8 @@ def route_for(
     if config.indexer is None:
         return RouteChoice(Route.DENSE, "the model has no indexer")
     device = describe(None if mesh is None else mesh.local_devices[0])
-    key_width, lone = config.qk_nope_head_dim + config.qk_rope_head_dim, batch == 1 and not context_chunk
-    masked = Signature(model.dtype.name, key_width, config.v_head_dim, config.softmax_scale, masked=True, lone=lone)
-    across_hosts = mesh is not None and mesh.is_multi_process
-    return choose_route(
+    choose = partial(
+        choose_route,
         policy=model.route,
         device=device,
         heads=config.num_attention_heads // (1 if mesh is None else mesh.shape["tensor"]),
@@ -37,5 +36,11 @@ def route_for(
         query_len=query_len,
         sequence_len=sequence_len,
         mask_shape=(batch, query_bucket, context_chunk),
-        masked_registered=OPERATION.select(masked, device, across_hosts=across_hosts).selected is not None,
     )
+    choice = choose(masked_registered=True)
+    if choice.route is not Route.MASKED:  # Asking costs a probe, and an all-gather on several hosts.
+        return choice
+    key_width, lone = config.qk_nope_head_dim + config.qk_rope_head_dim, batch == 1 and not context_chunk
+    masked = Signature(model.dtype.name, key_width, config.v_head_dim, config.softmax_scale, masked=True, lone=lone)
+    across_hosts = mesh is not None and mesh.is_multi_process
+    return choose(masked_registered=OPERATION.select(masked, device, across_hosts=across_hosts).selected is not None)

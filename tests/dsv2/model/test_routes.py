@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from dsv2.model import abstract_model
+from dsv2.model.planning import route_for
 from dsv2.presets import PRESETS
 from dsv2_kernels.routing import rule
-from dsv2_platforms import calls_of
+from dsv2_platforms import calls_of, use_kernels
 from tests.checkpoints import expected
 from tests.models import assert_logits, in_chunks, load, logits_of
 
@@ -87,3 +88,16 @@ def test_quantising_after_the_merge_gives_the_same_result():
     fused = logits_of(model, want["tokens"])
     assert np.abs(fused - want["logits"]).max() > 1e-3 * np.abs(fused).max()
     assert_logits(in_chunks(model, want["tokens"], context_chunk=24), fused)
+
+
+@pytest.mark.parametrize(("force", "length", "route"), [(None, 2048, "dense"), ("mqa", 4096, "mqa")])
+def test_the_masked_kernel_is_not_probed_for_another_route(monkeypatch, force, length, route):
+    model = abstract_model(PRESETS["v3.2"].with_layers(1), jnp.bfloat16, route=force)
+    monkeypatch.setattr("dsv2_platforms.gate.verdict_on", lambda entry: pytest.fail("probed"))
+    assert route_for(model, 1, length, 0, length, length).route.value == route
+
+
+def test_without_a_masked_kernel_the_route_is_mqa():
+    model = abstract_model(PRESETS["v3.2"].with_layers(1), jnp.bfloat16, route="masked")
+    with use_kernels("mla_prefill=cudnn"):
+        assert route_for(model, 1, 4096, 0, 4096, 4096).reason == "no masked kernel is registered"
