@@ -21,7 +21,7 @@ from dsv2.model.layers import Init, RMSNorm
 from dsv2.model.step import Rows
 from dsv2.presets import PRESETS
 from dsv2_kernels.routing import Route
-from dsv2_platforms import describe
+from dsv2_platforms import Error, describe
 
 
 @jax.jit(donate_argnames="pages")
@@ -71,7 +71,9 @@ class LongPrefill:
 
 
 def long_prefill(tokens: int, chunk: int = 4096, config: Config = PRESETS["v3.2"]) -> LongPrefill:
-    """Prefills whole chunks up to `tokens` through one layer, indexer and projections included, routed by the rule."""
+    """Prefills `tokens` through one layer, indexer and projections included, each chunk routed by the rule."""
+    if tokens % chunk:
+        raise Error(f"the length must be a multiple of the chunk, and {tokens} is not one of {chunk}")
     layer, model = AttentionLayer(config, tokens), abstract_model(config.with_layers(1), jnp.bfloat16)
     inputs = [normal(chunk, config.hidden_size, seed=seed) for seed in range(tokens // chunk)]
     steps: list[Step] = []
@@ -91,4 +93,4 @@ def long_prefill(tokens: int, chunk: int = 4096, config: Config = PRESETS["v3.2"
     out.block_until_ready()
     elapsed = time.perf_counter() - start
     workspace = max(program.memory_analysis().temp_size_in_bytes for program in programs.values())
-    return LongPrefill(len(inputs) * chunk, elapsed, workspace, tuple(step.route for step in steps))
+    return LongPrefill(tokens, elapsed, workspace, tuple(step.route for step in steps))

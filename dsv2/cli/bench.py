@@ -122,6 +122,28 @@ def routes(
         show(f"{timing.heads:5} {timing.query_len:8} {timing.sequence_len:9} {times}  {route:6}  {slowdown:.2f}")
 
 
+@app.command()
+def layer(
+    model: Shape = "v3.2",
+    length: Annotated[list[int] | None, Option(min=1, help="Tokens. Default: 32768, 65536 and 131072.")] = None,
+    chunk: Annotated[int, Option(min=1, help="Tokens in a step.")] = 4096,
+    kernels: options.Kernels = None,
+    as_json: options.Json = False,
+) -> None:
+    """Prefill long prompts through one attention layer, and give the time and the workspace."""
+    start(kernels)
+    from dsv2.bench.layer import long_prefill
+    from dsv2.bench.models import find_config
+
+    results = [long_prefill(tokens, chunk, find_config(model)) for tokens in length or (32768, 65536, 131072)]
+    if as_json:
+        return show(json.dumps({**_setting(), "prefills": [asdict(result) for result in results]}, indent=2))
+    show("  tokens         ms  workspace MB  routes")
+    for result in results:
+        routes = ", ".join(dict.fromkeys(result.routes))
+        show(f"{result.tokens:8} {1e3 * result.seconds:10.1f} {result.workspace_bytes / 1e6:13.0f}  {routes}")
+
+
 def _random_model(source: str, layers: int | None, dtype: str | None = None, route: str | None = None) -> "Model":
     from dsv2.bench.models import find_config, random_model
 

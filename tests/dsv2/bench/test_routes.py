@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,8 +7,9 @@ from hypothesis import strategies as st
 from dsv2 import Config, Error
 from dsv2.bench.layer import long_prefill
 from dsv2.bench.routes import RouteTiming, chosen_routes, fit_table, measure_routes
+from dsv2.cli import main
 from dsv2.presets import PRESETS
-from dsv2_kernels.routing import Route, RoutePolicy, RouteRow, RouteTable, choose_route
+from dsv2_kernels.routing import RoutePolicy, RouteRow, RouteTable, choose_route
 from dsv2_platforms import describe
 from tests.checkpoints import CHECKPOINTS
 from tests.recorded import DEVICES
@@ -51,7 +54,15 @@ def test_a_model_with_no_indexer_has_no_routes_to_measure():
 
 
 @pytest.mark.slow
-def test_a_longer_prefill_needs_no_more_workspace():
-    short, long = (long_prefill(tokens, 256, Config.from_file(TINY)) for tokens in (1024, 4096))
-    assert long.routes == (Route.MQA,) * 16
-    assert 0 < long.workspace_bytes < 1.1 * short.workspace_bytes
+def test_a_longer_prefill_needs_no_more_workspace(capsys):
+    with pytest.raises(SystemExit) as ended:
+        main(["bench", "layer", "-m", str(TINY), "--chunk=256", "--length=1024", "--length=4096", "--json"])
+    assert not ended.value.code
+    short, long = json.loads(capsys.readouterr().out)["prefills"]
+    assert long["routes"] == ["mqa"] * 16
+    assert 0 < long["workspace_bytes"] < 1.1 * short["workspace_bytes"]
+
+
+def test_a_length_that_is_no_whole_number_of_chunks_is_refused():
+    with pytest.raises(Error, match="multiple of the chunk"):
+        long_prefill(1000)
