@@ -75,6 +75,13 @@ def test_an_unknown_row_means_never():
         assert choose(device=DEVICES[name]).route is Route.MQA
 
 
+@pytest.mark.parametrize("heads", [128, 64, 32, 16])
+def test_the_shipped_table_has_hoppers_rows(heads):
+    hopper = {"table": None, "device": DEVICES["H100"], "heads": heads}
+    assert choose(4096, 4096, **hopper).route is Route.MASKED
+    assert choose(256, 32768, **hopper).route is Route.MQA
+
+
 def test_rows_follow_the_sm_version_and_not_the_name():
     assert choose(device=replace(DEVICES["B200"], name="NVIDIA GB200")).route is Route.MASKED
 
