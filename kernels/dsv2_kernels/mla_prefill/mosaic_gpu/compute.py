@@ -151,7 +151,10 @@ def _write(plan: Plan, arrays: Arrays, buffers: Buffers, group: Array, state: St
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(buffers.out.at[group], arrays.out.at[rows, pl.ds(head * width + column, CHUNK)])
     if not signature.lone:
-        arrays.lse[head, rows] = state.softmax.peak * signature.scale + jnp.log(total)
+        # This code is compiled twice, and the draw decides which copy writes a tile. Given a sum of two products, each
+        # copy fuses a different one, and the last bit changes from run to run.
+        excess = jnp.log2(total) * (math.log(2) / signature.scale)
+        arrays.lse[head, rows] = (state.softmax.peak + excess) * signature.scale
 
 
 def _empty_softmax() -> Softmax:
