@@ -47,7 +47,12 @@ def main() -> None:
     model, prompt, key = llm.model, llm.encode(args.prompt), jax.random.key(args.seed)
     cache = model.new_cache(1, len(prompt) + args.max_tokens)
 
-    token, cache = prefill(model, jnp.array([prompt]), jnp.array([len(prompt)]), cache, key, args.temperature)
+    arguments = model, jnp.array([prompt]), jnp.array([len(prompt)]), cache, key
+    compiled = prefill.lower(*arguments, args.temperature).compile()  # Ahead of time, to keep it out of the timing.
+    start = time.perf_counter()
+    token, cache = jax.block_until_ready(compiled(*arguments))
+    prefill_seconds = time.perf_counter() - start
+
     answer, shown, times = [], "", []
     while (new := token.item()) not in llm.stop_tokens:
         answer.append(new)
@@ -59,6 +64,7 @@ def main() -> None:
             break
         token, cache = decode(model, token, cache, key, args.temperature)
     print(llm.decode(answer)[len(shown) :])
+    print(f"prefill: {len(prompt) / prefill_seconds:.1f} tokens/s", file=sys.stderr)
     if len(times) > 2:  # The median leaves out the step that compiled.
         print(f"decode: {1 / np.median(np.diff(times)):.1f} tokens/s", file=sys.stderr)
 

@@ -18,31 +18,38 @@ from dsv2.errors import Error
 
 def run(session: Session, sampling: Sampling, rows: Rows, results: Results, max_batch: int | None) -> int:
     """Gives the number of rows that were refused."""
-    skipped, refused = from_every_host(results.done, session.mesh)[0], 0
+    skipped = from_every_host(results.done, session.mesh)[0]
+    refused: set[int] = set()  # Their lines.
+    room = session.intake.context
 
     def outcomes() -> Iterator[tuple[Row, Answer | str]]:
         """Tokenising twice, to check and to run, is what keeps memory flat."""
         for row in islice(rows, skipped, None):
             try:
-                yield row, row.error or session.intake.answer(row.request, sampling)
+                outcome = row.error or session.intake.answer(row.request, sampling)
             except Error as error:
-                yield row, str(error)
+                outcome = str(error)
+            if isinstance(outcome, Answer) and outcome.prompt_tokens > room:
+                outcome = f"The prompt has {outcome.prompt_tokens:,} tokens, but the free memory holds only {room:,}."
+            yield row, outcome
 
     def checked() -> Iterator[Answer]:
-        nonlocal refused
         for row, outcome in outcomes():
             if isinstance(outcome, Answer):
                 yield outcome
-            else:
-                refused += 1
+            elif row.line not in refused:
+                refused.add(row.line)
                 notice(f"{rows.path}, line {row.line}: {outcome}")
 
     demand = Demand.of(checked())
     if skipped:
-        notice(f"{results.path} holds {skipped:,} results; {demand.requests + refused:,} rows are left.")
+        notice(f"{results.path} holds {skipped:,} results; {demand.requests + len(refused):,} rows are left.")
     if refused and not demand.requests and not skipped:
         raise Error(f"No row of {rows.path} can be run.")
     engine = session.engine(max_batch) if demand.requests else None
+    if engine is not None and 0 < (fitting := engine.longest_prompt()) < demand.longest_prompt:
+        room = fitting  # Known only now that the weights are in place.
+        demand = Demand.of(checked())
 
     unwritten: deque[tuple[Row, Answer | str]] = deque()
 
@@ -56,10 +63,10 @@ def run(session: Session, sampling: Sampling, rows: Rows, results: Results, max_
         while unwritten and (isinstance(outcome := unwritten[0][1], str) or outcome.finish_reason):
             results.write(unwritten.popleft()[0], {"error": outcome} if isinstance(outcome, str) else _result(outcome))
 
-    if engine is None:
+    if engine is None or not demand.requests:
         unwritten.extend(outcomes())
         write_ready()
-        return refused
+        return len(refused)
 
     start, prompt_tokens, new_tokens = time.perf_counter(), 0, 0
     with closing(engine.run(answers(), demand)) as steps, progress("prompts", demand.requests) as advance:
@@ -76,7 +83,7 @@ def run(session: Session, sampling: Sampling, rows: Rows, results: Results, max_
         f"{new_tokens / seconds:,.1f} tokens/s"
     )
     session.report(engine)
-    return refused
+    return len(refused)
 
 
 def _result(answer: Answer) -> dict[str, object]:

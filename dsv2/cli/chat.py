@@ -34,16 +34,7 @@ def chat(
     from dsv2.cli.session import Session, show_stream, speed
 
     session = Session(model, dtype=dtype, mesh=mesh, route=route, tokenizer=tokenizer, chat_template=chat_template)
-    sampling = session.intake.sampling(
-        {
-            "max_tokens": max_tokens,
-            "temperature": temperature,
-            "top_k": top_k,
-            "top_p": top_p,
-            "seed": seed,
-            "stop": stop,
-        }
-    )
+    sampling = session.sampling(max_tokens, temperature, top_k, top_p, seed, stop)
     opening = [] if system is None else [{"role": "system", "content": system}]
     session.intake.answer([*opening, {"role": "user", "content": "Hi"}], sampling)  # Is there a template that works?
     engine, history = session.engine(), opening

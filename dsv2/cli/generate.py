@@ -72,16 +72,7 @@ def generate(
     session = Session(model, dtype=dtype, mesh=mesh, route=route, tokenizer=tokenizer, chat_template=chat_template)
     if chat is None:
         chat = system is not None or chat_template is not None or session.made_for_chat
-    sampling = session.intake.sampling(
-        {
-            "max_tokens": max_tokens,
-            "temperature": temperature,
-            "top_k": top_k,
-            "top_p": top_p,
-            "seed": seed,
-            "stop": stop,
-        }
-    )
+    sampling = session.sampling(max_tokens, temperature, top_k, top_p, seed, stop)
     if prompts is not None:
         rows = Rows(prompts, chat=chat, system=system)
         if output is not None and jax.process_index():  # Every host runs every row, and the first writes the results.

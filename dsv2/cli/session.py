@@ -10,6 +10,7 @@ from dsv2.engine.answer import Answer
 from dsv2.engine.completion import Completion
 from dsv2.engine.engine import Engine
 from dsv2.engine.intake import Intake
+from dsv2.engine.sampling import Sampling
 from dsv2.model import Model
 from dsv2.model.sharding import parse_mesh
 from dsv2_kernels.routing import RoutePolicy
@@ -41,6 +42,10 @@ class Session:
             named and (assets.chat_template or assets.settings("tokenizer_config").get("chat_template"))
         )
         self._load_seconds = 0.0
+
+    def sampling(self, *values: object) -> Sampling:
+        names = ("max_tokens", "temperature", "top_k", "top_p", "seed", "stop")
+        return self.intake.sampling(dict(zip(names, values, strict=True)))
 
     def load(self) -> Model:
         start = time.perf_counter()

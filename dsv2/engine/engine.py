@@ -23,6 +23,7 @@ from dsv2.engine.step import Sampled, unpack
 from dsv2.errors import Error
 from dsv2.model import PAGE_SIZE, Model, abstract_model, page_bytes
 from dsv2_kernels.routing import Route, RoutePolicy
+from dsv2_platforms import current_choice
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,10 @@ class Engine:
                 shown = len(answer.pieces)
         return answer.completion()
 
+    def longest_prompt(self) -> int:
+        """The most tokens that the cache could be made to hold."""
+        return PAGE_SIZE * (self._plan.fixed or self._plan.room(self.pool.count, self._devices))
+
     def warm_up(self) -> None:
         """Fixes the cache at a size that holds the longest prompt, and compiles every shape for it."""
         with self._lock:
@@ -120,7 +125,7 @@ class Engine:
     def _advance(self, job: _Job) -> list[Answer]:
         """Runs steps until some answer grows, or all have ended."""
         with self._lock:
-            if self._job is not job:
+            if self._job is not job or self._runner.choice != current_choice():
                 demand = job.demand
                 job.weights = self._prepare(demand.working_set(self._buckets.limits.batch), demand.longest_prompt)
                 job.scheduler.pool, self._job = self.pool, job

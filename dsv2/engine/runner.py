@@ -30,7 +30,7 @@ class Runner:
         self._pages: Pages = ()
         self._kept: dict[Hashable, dict[Shape, Program]] = {}
         self._structure: Any = None
-        self._choice: Hashable = None
+        self.choice: Hashable = None
         self._snapshot: Snapshot | None = None
         self._sharding = placement(model.mesh) or jax.sharding.SingleDeviceSharding(devices_of(model)[0])
         self._nothing_sampled = jnp.zeros((BURST, 2, max_batch), jnp.int32, device=self._sharding)
@@ -46,7 +46,7 @@ class Runner:
                 self._kept, self._structure, changed = {}, structure, True
             changed = changed or not (self._snapshot and self._snapshot.same_weights(weights))
             self._snapshot = Snapshot(self.model, weights)
-        changed, self._choice = changed or choice != self._choice, choice
+        changed, self.choice = changed or choice != self.choice, choice
         self.programs = self._kept.setdefault(choice, {})
         return weights, changed
 
@@ -60,7 +60,7 @@ class Runner:
             pages = jax.device_put(pages, self._sharding, may_alias=True)  # Commits them where they are.
         if resized:
             self._kept = {}
-            self.programs = self._kept.setdefault(self._choice, {})
+            self.programs = self._kept.setdefault(self.choice, {})
             copy = partial(copy_page, mesh=self.model.mesh)
             self._copy_page = jax.jit(copy, donate_argnums=0, out_shardings=formats(pages))
         self._pages = self._copy_page(pages, np.zeros(2, np.int32))  # Compiled now, not in a later step.

@@ -53,15 +53,17 @@ class CachePlan:
     def fixed_at(self, pages: int) -> "CachePlan":
         return replace(self, fixed=pages)
 
+    def room(self, current: int, devices: list[jax.Device]) -> int:
+        """The most pages that the memory holds."""
+        return current + max(free_memory(devices, self.mesh) - self.workspace - SPARE_BYTES, 0) // self.page_bytes
+
     def size(self, current: int, wanted: int, prompt_tokens: int, devices: list[jax.Device]) -> int:
         """The pages to have for work that wants that many, and has a prompt that long. The cache never shrinks."""
         count = self.fixed or max(current, min(_round_up(wanted), self.most))
         if count > current:
-            free = free_memory(devices, self.mesh) + current * self.page_bytes
-            spare = self.workspace + SPARE_BYTES
-            needed = self.fixed or pages_for(prompt_tokens)
-            room = max((free - spare) // self.page_bytes, current)
+            needed, room = self.fixed or pages_for(prompt_tokens), self.room(current, devices)
             if needed > room:
+                free, spare = free_memory(devices, self.mesh) + current * self.page_bytes, self.workspace + SPARE_BYTES
                 raise Error(
                     f"A cache for {needed * PAGE_SIZE:,} tokens and a step's workspace need "
                     f"{describe_bytes(needed * self.page_bytes + spare)}, but {describe_bytes(free)} are free beside "

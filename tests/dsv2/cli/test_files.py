@@ -132,3 +132,9 @@ def test_a_killed_run_goes_on(generate, tmp_path):
     assert 0 < out.read_bytes().count(b"\n") < 600
     assert generate(content, "--resume").status == 0
     assert [row["prompt"] for row in results(out)] == content.splitlines()
+
+
+def test_a_row_too_long_for_the_memory_stops_nothing(generate, tmp_path):
+    run = generate("\n".join(json.dumps({"prompt": [5] * length}) for length in (3, 600, 3)))  # The cache holds 512.
+    assert run.status == 1 and "line 2: The prompt has 600 tokens" in run.err
+    assert ["error" in row for row in results(tmp_path / "out")] == [False, True, False]

@@ -1,5 +1,6 @@
 """What `LLM` computes: the same tokens as transformers, and as each prompt alone, however the work is cut up."""
 
+import tracemalloc
 from contextlib import contextmanager
 
 import jax
@@ -250,3 +251,28 @@ def test_the_cache_is_never_copied(llm, monkeypatch):
     for _ in range(2):  # The second copies a page.
         llm.generate([ids(100)], max_tokens=3)
     assert addresses(llm._engine._runner._pages) == made
+
+
+def test_a_stream_follows_a_choice_of_kernels_made_on_its_way(llm):
+    stream = llm.stream([5], max_tokens=100, seed=1, temperature=1, stop_tokens=())
+    next(stream)
+    with use_kernels("sample=-xla"), pytest.raises(dsv2.Error, match="sample"):
+        list(stream)
+
+
+def test_ten_times_the_prompts_take_ten_times_the_steps_and_no_more_memory(llm):
+    def work(count):
+        def answers():
+            sampling = llm._intake.sampling({"max_tokens": 3, **GREEDY})
+            return (llm._intake.answer(ids(20 + seed % 20, seed), sampling) for seed in range(count))
+
+        tracemalloc.start()
+        try:
+            steps = sum(1 for _ in llm._engine.run(answers(), sizing.Demand.of(answers())))
+            return steps, tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    (few_steps, few_bytes), (many_steps, many_bytes) = work(40), work(400)
+    assert 9 * few_steps <= many_steps <= 11 * few_steps
+    assert many_bytes < 1.5 * few_bytes
