@@ -133,7 +133,7 @@ class Engine:
             grown: list[Answer] = []
             while not grown and ((batch := job.scheduler.schedule()) or job.flight.is_awaited):
                 previous = job.flight
-                job.flight = self._launch(job, batch) if batch else _Flight()
+                job.flight = self._launch(job, self._buckets.spread(batch)) if batch else _Flight()
                 grown = self._collect(job, previous)
             self._intact = True
             return grown

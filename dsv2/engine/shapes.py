@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from dsv2.engine.scheduler import Batch, Limits
+from dsv2.engine.scheduler import Batch, Chunk, Limits
 from dsv2.model import Model, PrefillPlan, plan_prefill
 
 WORKSPACE_BYTES = 2 << 30  # What the activations of a prefill step may take, if memory is not short.
@@ -41,6 +41,7 @@ class Buckets:
     context_chunk: int  # The fewest cached rows worth expanding at a time.
     patience: int  # Rows of padding that take about as long as compiling one more shape.
     burst: int
+    short_tail: int  # So few tokens after cached context are quicker through the decode program.
 
     @classmethod
     def choose(cls, model: Model, on_cpu: bool, free: int, max_batch: int | None, step_tokens: int | None) -> "Buckets":
@@ -57,6 +58,7 @@ class Buckets:
             context_chunk=min(512 if on_cpu else 4096, 4 * step_tokens),
             patience=2_000 if on_cpu else 2_000_000,
             burst=1 if on_cpu else BURST,
+            short_tail=0 if on_cpu or model.config.indexer else min(64, max_batch),  # A sparse prefill has its route.
         )
 
     @property
@@ -66,6 +68,21 @@ class Buckets:
     def decode_shape(self, requests: int) -> Shape:
         rows = next((size for size in self.decode if size >= requests), self.decode[-1])
         return Shape(rows, rows)
+
+    def spread(self, batch: Batch) -> Batch:
+        """A short prefill after cached context as a decode step, with a row for each token.
+
+        The rows of one request share its pages, and a layer writes all its new rows before any of them attends.
+        """
+        chunks = batch.chunks
+        if batch.decode or sum(chunk.count for chunk in chunks) > self.short_tail or not any(c.start for c in chunks):
+            return batch
+        rows = [
+            Chunk(chunk.request, chunk.start + i, 1, chunk.samples and i == chunk.count - 1)
+            for chunk in chunks
+            for i in range(chunk.count)
+        ]
+        return Batch(rows, True, batch.copies)
 
     def shape(self, model: Model, batch: Batch) -> Shape:
         chunks = batch.chunks

@@ -276,3 +276,15 @@ def test_ten_times_the_prompts_take_ten_times_the_steps_and_no_more_memory(llm):
     (few_steps, few_bytes), (many_steps, many_bytes) = work(40), work(400)
     assert 9 * few_steps <= many_steps <= 11 * few_steps
     assert many_bytes < 1.5 * few_bytes
+
+
+def test_a_short_tail_after_a_cached_prefix_runs_as_a_decode_step(llm, monkeypatch):
+    stem, shapes, launch = ids(126, seed=31), [], runner.Runner.launch
+    llm.generate([stem], max_tokens=1)
+    monkeypatch.setattr(runner.Runner, "launch", lambda *given: shapes.append(given[3]) or launch(*given))
+    for tails in ([[7, 8, 9, 10]], [[11, 12], [13, 14]]):  # Across a page's end; then two requests in one step.
+        prompts = [stem + tail for tail in tails]
+        for prompt, done in zip(prompts, llm.generate(prompts, max_tokens=5, **GREEDY), strict=True):
+            assert done.cached_tokens == 126
+            assert_greedy(llm.model, prompt, done)
+    assert shapes and all(shape.plan is None for shape in shapes)
