@@ -21,12 +21,12 @@ from dsv2.config import Config
 from dsv2.config.fields import Fields
 from dsv2.config.rope import read_rope
 from dsv2.errors import Error
+from dsv2_kernels.mla_absorb.reference import LATENT_EPS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _ROUTED = 3
 _SHRINK = 2.0**-24
-_LATENT_EPS = 1e-6
 
 
 def is_llama(published: Fields) -> bool:
@@ -101,7 +101,7 @@ def rewrite_tensors(config: Config, llama: Mapping[str, Reader]) -> dict[str, Re
         recipes: dict[str, Callable[[], np.ndarray]] = {
             "self_attn.q_proj": layer.queries,
             "self_attn.kv_a_proj_with_mqa": layer.latent_and_key,
-            "self_attn.kv_a_layernorm": partial(np.full, config.kv_lora_rank, math.sqrt(_LATENT_EPS) / _SHRINK),
+            "self_attn.kv_a_layernorm": partial(np.full, config.kv_lora_rank, math.sqrt(LATENT_EPS) / _SHRINK),
             "self_attn.kv_b_proj": layer.value_selection,
         }
         if has_experts:

@@ -80,7 +80,7 @@ class Saved:
         import orbax.checkpoint as ocp
 
         check_whole(self.manifest, self.weights)
-        here = jax.sharding.SingleDeviceSharding(default_device())
+        here = jax.sharding.make_single_device_sharding(default_device())
         how = {path: ocp.ArrayRestoreArgs(sharding=w.sharding or here, dtype=w.dtype) for path, w in weights.items()}
         try:
             with _checkpointer(weights.values()) as checkpointer:

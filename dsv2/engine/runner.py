@@ -32,7 +32,7 @@ class Runner:
         self._structure: Any = None
         self.choice: Hashable = None
         self._snapshot: Snapshot | None = None
-        self._sharding = placement(model.mesh) or jax.sharding.SingleDeviceSharding(devices_of(model)[0])
+        self._sharding = placement(model.mesh) or jax.sharding.make_single_device_sharding(devices_of(model)[0])
         self._nothing_sampled = jnp.zeros((BURST, 2, max_batch), jnp.int32, device=self._sharding)
 
     def read_model(self) -> tuple[Weights, bool]:

@@ -19,9 +19,8 @@ from dsv2.model.rope import rotate_tail
 from dsv2.model.sharding import COLUMNS, ROWS, WHOLE, on_each_device
 from dsv2.model.step import Rows
 from dsv2_kernels.formulas import write_rows
+from dsv2_kernels.mla_absorb.reference import LATENT_EPS
 from dsv2_kernels.routing import Route, may_fuse_output_quantisation
-
-LATENT_EPS = 1e-6  # Whatever the config's rms_norm_eps.
 
 
 class Attention(nnx.Module):

@@ -38,7 +38,7 @@ def test_one_bfloat16_token_to_float32_logits():
 
 
 def test_one_token_does_not_copy_the_weight_on_a_cpu():
-    cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    cpu = jax.sharding.make_single_device_sharding(jax.devices("cpu")[0])
     x, weight = (jax.ShapeDtypeStruct((rows, 1024), jnp.bfloat16, sharding=cpu) for rows in (1, 4096))
     assert jax.jit(matmul).lower(x, weight).compile().memory_analysis().temp_size_in_bytes < weight.size
 

@@ -69,7 +69,7 @@ def test_decode_over_several_turns_is_the_formula(page_size):
 @pytest.mark.parametrize("topology", ["v5e:2x2", "v6e:2x2", "v5p:2x2x1"])
 def test_real_sizes_compile_and_decode_does_not_copy_the_cache(topology, heads):
     device = topologies.get_topology_desc(topology, "tpu").devices[0]
-    there = jax.sharding.SingleDeviceSharding(device)
+    there = jax.sharding.make_single_device_sharding(device)
 
     def array(*shape, dtype=jnp.bfloat16, sharding=there):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)

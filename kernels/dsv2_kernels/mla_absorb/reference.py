@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from dsv2_kernels.formulas import contract, rms_norm, rope, write_rows
 from dsv2_kernels.tokens import example_tokens
 
-LATENT_EPS = 1e-6
+LATENT_EPS = 1e-6  # Of the latent and query norms, whatever the config's rms_norm_eps.
 
 type Absorbed = tuple[Float[Array, "tokens heads row"], Float[Array, "pages page_size row"]]
 
