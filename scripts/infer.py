@@ -10,23 +10,28 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 import dsv2
 
+type Drawn = tuple[Array, dsv2.Cache]
 
-def draw(logits: jax.Array, temperature: float, key: jax.Array) -> jax.Array:
+
+def draw(logits: Array, temperature: float, key: Array) -> Array:
     return jax.random.categorical(key, logits / temperature) if temperature else logits.argmax(-1)
 
 
 # The model is an argument, so its weights are not compiled in; the cache is donated, so it is updated in place.
 @jax.jit(donate_argnames="cache", static_argnames="temperature")
-def prefill(model, tokens, lengths, cache, key, temperature):
+def prefill(
+    model: dsv2.Model, tokens: Array, lengths: Array, cache: dsv2.Cache, key: Array, temperature: float
+) -> Drawn:
     logits, cache = model.prefill(tokens, lengths, cache)
     return draw(logits, temperature, key), cache
 
 
 @jax.jit(donate_argnames="cache", static_argnames="temperature")
-def decode(model, token, cache, key, temperature):
+def decode(model: dsv2.Model, token: Array, cache: dsv2.Cache, key: Array, temperature: float) -> Drawn:
     logits, cache = model.decode(token, cache)
     return draw(logits, temperature, jax.random.fold_in(key, cache.lengths[0])), cache
 

@@ -1,6 +1,7 @@
 """Devices, toolchains and the gate that a kernel passes before it serves a call. Knows no operation and no model.
 
-Names are imported on first use, so that the errors can be had without importing JAX.
+Names are imported on first use, so that the errors can be had without importing JAX. Those that
+`__all__` leaves out are for dsv2's own packages.
 """
 
 from importlib import import_module
@@ -10,15 +11,18 @@ from dsv2_platforms.errors import Error, KernelFallbackWarning, KernelUnavailabl
 
 if TYPE_CHECKING:
     from dsv2_platforms.candidate import Candidate, Requires, Target
-    from dsv2_platforms.choices import assume_device, current_choice, set_kernels, use_kernels
+    from dsv2_platforms.choices import assume_device, set_kernels, use_kernels
+    from dsv2_platforms.choices import current_choice as current_choice
     from dsv2_platforms.compare import compare_by_dtype, mismatch
     from dsv2_platforms.custom_call import CustomCall
     from dsv2_platforms.devices import Device, Sm, describe
-    from dsv2_platforms.dispatch import calls_of
-    from dsv2_platforms.operation import Operation, declared_operations
+    from dsv2_platforms.dispatch import calls_of as calls_of
+    from dsv2_platforms.operation import Operation
+    from dsv2_platforms.operation import declared_operations as declared_operations
     from dsv2_platforms.selection import Selection
     from dsv2_platforms.targets import trial_target
-    from dsv2_platforms.usage import kernels_used, watch_kernels
+    from dsv2_platforms.usage import kernels_used as kernels_used
+    from dsv2_platforms.usage import watch_kernels
     from dsv2_platforms.verdict import Status, Verdict
 
 __all__ = [
@@ -36,12 +40,8 @@ __all__ = [
     "Target",
     "Verdict",
     "assume_device",
-    "calls_of",
     "compare_by_dtype",
-    "current_choice",
-    "declared_operations",
     "describe",
-    "kernels_used",
     "mismatch",
     "set_kernels",
     "trial_target",
