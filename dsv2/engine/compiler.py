@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
 from dsv2_platforms.store import cache_folder
 
@@ -23,6 +24,11 @@ def compiler_options(platform: str, *, graph: bool = True) -> dict[str, str | bo
 
 def use_persistent_cache() -> None:
     """Keeps compiled programs between runs, unless the user has chosen a folder or none can be written."""
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # Only the first host writes the cache, and a CPU program read from it deadlocks with one that a peer compiled.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+        return
     if jax.config.jax_compilation_cache_dir is not None:
         return
     with suppress(OSError, RuntimeError):
