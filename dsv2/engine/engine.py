@@ -117,12 +117,16 @@ class Engine:
                 batch = self._scheduler.schedule()
                 affected = _requests_of(batch or before)
                 self._pending = self._launch(batch, before) if batch else PendingStep()
-                affected = _requests_of(before)  # A device reports most errors only when the results are read.
-                self._collect(before)
-                affected = _requests_of(self._pending)
-                self._sample(self._pending)
-                if not self._runs_ahead:
-                    self._pending.wait()
+                while True:
+                    affected = _requests_of(before)  # A device reports most errors only when the results are read.
+                    self._collect(before)
+                    affected = _requests_of(self._pending)
+                    self._sample(self._pending)
+                    if not self._runs_ahead:
+                        self._pending.wait()
+                    if not self._pending.steps_left or all(sequence.removed for sequence in self._pending.rows):
+                        break
+                    before, self._pending = self._pending, self._runner.launch_next(self._pending)
             # A new NaN needs a zeroed cache, and the end of a retry lets the other requests back in.
             self._consistent = retries == len(self._nan_retries) and not (retries and self._changed)
         except (Error, jax.errors.JaxRuntimeError) as error:

@@ -96,11 +96,11 @@ def pack(chunks: list[Chunk], shape: Shape, table_width: int, in_flight: Mapping
     return packed
 
 
-def successor(packed: np.ndarray, shape: Shape, table_width: int, rows: int) -> np.ndarray:
-    """What `pack` gives for the next decode step if the same rows go on in the same pages."""
+def successor(packed: np.ndarray, shape: Shape, table_width: int, rows: int, steps: int) -> np.ndarray:
+    """What `pack` gives that many decode steps later if the same rows go on in the same pages."""
     following = packed.copy()
     following[:rows] = -1 - np.arange(rows)
-    _rows(following, shape, table_width, rows)["context_lens"] += 1
+    _rows(following, shape, table_width, rows)["context_lens"] += steps
     return following
 
 

@@ -94,12 +94,12 @@ class Programs:
         if job in (Job.STEP, Job.FORWARD):
             return self._trace_step(sample_tokens if job is Job.STEP else compute_logits, shape, arguments)
         stages: dict[Job, tuple[Stage, tuple[int, ...]]] = {
-            Job.SAMPLE: (sampler.adjust_and_sample, (0, 1, 2)),
+            Job.SAMPLE: (sampler.adjust_and_sample, (0, 1, 2, 3)),
             Job.FILL_SLOT: (sampler.fill_slot, (0,)),
             Job.TOP: (logprobs.likeliest, ()),
             Job.SCORE: (_flat(logprobs.score, self._tree), ()),
         }
-        return [self._jit(*stages[job]).trace(*arguments)]
+        return [self._jit(*stages[job], graph=job is Job.SAMPLE).trace(*arguments)]
 
     def _trace_step(self, ending: Stage, shape: Shape, arguments: tuple[Any, ...]) -> list[Traced]:
         first = self._embeddings.setdefault(shape, _flat(embed, self._tree, shape=shape))

@@ -1,7 +1,7 @@
 """The device's side of the engine: the cache's arrays, and launching compiled steps on them."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import batched
 from typing import Any
@@ -37,6 +37,8 @@ class PendingStep:
     scores: list[tuple[jax.Array, Top]] = field(default_factory=list)  # Theirs, a block of rows at a time.
     unsampled: tuple[Packed, jax.Array] | None = None  # The inputs and the logits, until `Runner.sample` takes them.
     unused_logits: jax.Array | None = None  # Of a forward pass in which no row samples.
+    shape: Shape | None = None
+    steps_left: int = 0  # Of a burst of forward passes, after this one.
 
     def wait(self) -> None:
         jax.block_until_ready((self.sampled, self.top, self.scores, self.unused_logits))
@@ -137,13 +139,13 @@ class Runner:
     def launch(self, job: Job, batch: Batch, shape: Shape, before: PendingStep) -> PendingStep:
         """Enqueues a step or a burst without waiting for the one before, whose tokens it may read on the device.
 
-        After a `Job.FORWARD`, `sample` has to follow.
+        A `Job.FORWARD` is one step, which `sample` has to follow. `launch_next` then goes on with its burst.
         """
         for copy in batch.copies:
             self._pages = self._copy_page(self._pages, np.array(copy, np.int32))
         chunks, program = batch.chunks, self.programs.ready[job, shape]
         rows = {chunk.sequence: row for row, chunk in enumerate(chunks) if chunk.samples}
-        pending = PendingStep(chunks, batch.steps, rows)
+        pending = PendingStep(chunks, batch.steps if job is Job.STEP else 1, rows, shape=shape)
         packed: Any = pack(chunks, shape, self._table_width, before.rows)
         previous = self._nothing_sampled if before.sampled is None else before.sampled
         expected, self._following = self._uploaded.pop("packed", None), None
@@ -153,7 +155,8 @@ class Runner:
             self._pages, _, pending.sampled = program(self.weights, self._pages, packed, previous)[:3]
             return _start_readback(pending)
         if batch.kind is Kind.DECODE:
-            self._following = successor(packed, shape, self._table_width, len(chunks))
+            self._following = successor(packed, shape, self._table_width, len(chunks), batch.steps)
+            pending.steps_left = batch.steps - 1
             if expected and np.array_equal(expected[0], packed):  # As in a burst, the last step has packed this one.
                 packed, previous = expected[1], self._nothing_sampled
         self._pages, packed, logits, *hidden = program(self.weights, self._pages, packed, previous)
@@ -164,6 +167,13 @@ class Runner:
         else:
             pending.unused_logits = logits
         return pending
+
+    def launch_next(self, before: PendingStep) -> PendingStep:
+        """Enqueues the next forward pass of a burst, on the inputs that the sampler packed."""
+        _, packed = self._uploaded.pop("packed")
+        program = self.programs.ready[Job.FORWARD, before.shape]
+        self._pages, packed, logits = program(self.weights, self._pages, packed, self._nothing_sampled)[:3]
+        return replace(before, sampled=None, top=None, unsampled=(packed, logits), steps_left=before.steps_left - 1)
 
     def sample(self, pending: PendingStep, masks: Mapping[int, np.ndarray]) -> None:
         """Enqueues the sampling of a forward pass, with the bitmasks of the rows that have one.
@@ -177,13 +187,15 @@ class Runner:
             if sequence.request.sampling.is_penalised and not sequence.slot_filled:
                 row, sequence.slot_filled = Penalties.row(sequence, self._vocab), True
                 penalties = ready[Job.FILL_SLOT, 1](penalties, np.int32(sequence.slot), row)
-        mask: Any = np.full((rows, mask_words(self._vocab)), -1, np.int32)
+        mask = np.full((rows, mask_words(self._vocab)), -1, np.int32)
         for index, words in masks.items():
             mask[index] = words
         settings = self._upload("settings", pack_settings(pending.chunks, rows))
-        mask = mask if masks else self._upload("mask", mask)
-        packed, penalties, pending.sampled = ready[Job.SAMPLE, rows](packed, penalties, sampled, logits, settings, mask)
-        self._sampler_state = penalties, pending.sampled
+        given = self._take_uploaded("mask", mask)  # A new mask takes the place that the last one frees just now.
+        packed, penalties, pending.sampled, given = ready[Job.SAMPLE, rows](
+            packed, penalties, sampled, given, logits, settings
+        )
+        self._sampler_state, self._uploaded["mask"] = (penalties, pending.sampled), (mask, given)
         if self._following is not None:
             self._uploaded["packed"] = self._following, packed
         if any(sequence.request.sampling.top_logprobs for sequence in pending.rows):
@@ -222,7 +234,7 @@ class Runner:
                     self._arguments(Job.TOP, shape),
                 )
                 settings, mask = array(*pack_settings([], shape).shape), array(shape, mask_words(self._vocab))
-                return packed, penalties(self._max_batch), sampled, *logits, settings, mask
+                return packed, penalties(self._max_batch), sampled, mask, *logits, settings
             case Job.FILL_SLOT:
                 return penalties(self._max_batch), array(), penalties()
             case Job.TOP:
@@ -240,6 +252,11 @@ class Runner:
         if name not in self._uploaded or not np.array_equal(self._uploaded[name][0], values):
             self._uploaded[name] = values, self._resident(values)
         return self._uploaded[name][1]
+
+    def _take_uploaded(self, name: str, values: np.ndarray) -> Any:
+        """The device's copy of these values if it has one, for a program that uses it up, or else the values."""
+        held = self._uploaded.pop(name, None)
+        return held[1] if held and np.array_equal(held[0], values) else values
 
     def _resident(self, values: np.ndarray) -> jax.Array:
         return jax.make_array_from_callback(values.shape, self._sharding, values.__getitem__)

@@ -71,11 +71,11 @@ def adjust_and_sample(
     packed: Packed,
     penalties: Penalties,
     sampled: Sampled,
+    mask: Int32[Array, "rows mask_words"],
     logits: Float32[Array, "rows vocab"],
     settings: Int32[Array, "rows words"],
-    mask: Int32[Array, "rows mask_words"],
-) -> tuple[Packed, Penalties, Sampled]:
-    """The first three are updated in place, so that the forward pass finds its buffers at the same addresses."""
+) -> tuple[Packed, Penalties, Sampled, Int32[Array, "rows mask_words"]]:
+    """The first four are given back in place, so that the forward pass finds its buffers at the same addresses."""
     (rows, vocab), given = logits.shape, columns(settings, SETTINGS)
     inputs = Inputs.unpack(packed, Shape.decode(rows))
     min_p, repetition, presence, frequency = (given[name][:, None] for name in _FACTORS)
@@ -93,7 +93,7 @@ def adjust_and_sample(
     logprobs = logits[jnp.arange(rows), tokens] - jax.nn.logsumexp(logits, -1)
     penalties = penalties._replace(counts=penalties.counts.at[given["slot"], tokens].add(1, mode="drop"))
     sampled = sampled.at[0, :, :rows].set(jnp.stack([tokens, logprobs.view(jnp.int32)]))
-    return inputs.next_decode_step(tokens, inputs.history), penalties, sampled
+    return inputs.next_decode_step(tokens, inputs.history), penalties, sampled, mask
 
 
 def _draw(

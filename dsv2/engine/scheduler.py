@@ -193,8 +193,6 @@ class Scheduler:
         """Steps past a stop token are wasted, so bursts start short, and only when nobody waits for a slot or page."""
         if self._waiting or len(self.running) > min(BURST_REQUESTS, self.pool.free):
             return 1
-        if not all(sequence.request.is_plain for sequence in self.running):
-            return 1
         left = (sequence.max_length - sequence.length for sequence in self.running if sequence.decodes)
         return min(self.limits.burst, self.pool.page_size, max(self._decode_streak, 1), *left)
 
