@@ -38,6 +38,8 @@ def pytest_configure(config):
     if not config.getoption("--hub") and "hub" not in config.getoption("-m") and not _on_accelerator(config):
         # Tiny models spend their time being compiled, and this halves it. A real model would crawl.
         os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    if _on_accelerator(config):  # Nothing here is timed, and tuning XLA's own products would take most of the lane.
+        os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
     if jax.config.jax_compilation_cache_dir is None and hasattr(config, "cache") and not _on_accelerator(config):
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(config.cache.mkdir("jax"))
         jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])

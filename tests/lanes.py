@@ -11,6 +11,7 @@ import pytest
 
 import dsv2_kernels
 from dsv2_platforms import declared_operations, describe
+from dsv2_platforms.devices import attached
 from tests.recorded import DEVICES
 
 OPERATIONS = declared_operations(dsv2_kernels.__name__)
@@ -25,6 +26,11 @@ def made_for(device):
         for signature in operation.signatures
         if candidate.refusal(signature, device) is None
     ]
+
+
+def fitting(candidates):
+    """Those whose requirements the GPU meets. Without one all of them, so that asking for their tests fails."""
+    return [each for each in candidates if not attached("gpu") or not each.requires.refusal(describe())]
 
 
 def label(operation, candidate, how, device):

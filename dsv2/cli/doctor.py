@@ -66,7 +66,10 @@ def doctor(
     if as_json:
         document = {
             "jax": jax.__version__,
-            "devices": [{**asdict(device), "sm": device.sm and str(device.sm)} for device in devices],
+            "devices": [
+                asdict(device) | {key: str(sm) for key in ("sm", "real_sm") if (sm := getattr(device, key))}
+                for device in devices
+            ],
             "tools": {name: tool and asdict(tool) for name, tool in tools.items()},
             "operations": report.to_dict(),
         }

@@ -17,7 +17,7 @@ Model = Annotated[
 Dtype = Annotated[str | None, Option("--dtype", help="bfloat16, float16 or float32. The default suits the device.")]
 Quantize = Annotated[
     str | None,
-    Option("--quantize", help="fp8, int8 or int4 to save memory, or none to expand. Runs on portable kernels."),
+    Option("--quantize", help="fp8, int8 or int4 to save memory, or none to expand."),
 ]
 Mesh = Annotated[str | None, Option("--mesh", help="Shard the model over devices, as in tensor=4,expert=2.")]
 Route = Annotated[

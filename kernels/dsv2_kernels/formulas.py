@@ -14,8 +14,8 @@ def _einsum(subscripts: str, a: Array, b: Array, dtype: DTypeLike | None = None)
 
 
 def _cuda_einsum(subscripts: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
-    # cuBLAS sums in float32 either way. Asked for bf16, it writes half the bytes and can add a residual itself.
-    if a.dtype == b.dtype == (a.dtype if dtype is None else dtype) == jnp.bfloat16:
+    # cuBLAS sums in float32 either way. Asked for 16 bits, it writes half the bytes and can add a residual itself.
+    if a.dtype == b.dtype == (a.dtype if dtype is None else dtype) and a.dtype.itemsize == 2:
         return jnp.einsum(subscripts, a, b)
     return _einsum(subscripts, a, b, dtype)
 
@@ -45,10 +45,10 @@ def matmul(
         rows = jax.lax.optimization_barrier(jnp.concatenate([x, x]))
         return jax.lax.optimization_barrier(product(rows))[:1]
 
-    if x.dtype != jnp.bfloat16:
+    if x.dtype.itemsize != 2:
         return product(x)
     # For a single bf16 row XLA's CPU backend copies the whole weight to float32; for two rows it does not.
-    on_cpu = product_of_two if x.shape == (1, weight.shape[1]) else product
+    on_cpu = product_of_two if x.dtype == jnp.bfloat16 and x.shape == (1, weight.shape[1]) else product
     return jax.lax.platform_dependent(
         x, cpu=on_cpu, cuda=lambda x: _cuda_einsum("...i,oi->...o", x, weight, dtype), default=product
     )

@@ -1,7 +1,7 @@
 """What a kernel's author declares. Declaring builds, loads and registers nothing."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dsv2_platforms.custom_call import CustomCall
@@ -66,6 +66,14 @@ class Candidate[S]:
     custom_call: CustomCall | None = None
     # In place of the operation's, if those do not reach every path that this kernel picks by its arrays' sizes.
     examples: Callable[[S], Sequence[tuple[Any, ...]]] | None = None
+    # More flags for the custom call's compiler, where a signature needs a build of its own.
+    flags: Callable[[S], tuple[str, ...]] | None = None
+
+    def call_for(self, signature: S) -> CustomCall | None:
+        """The custom call as it is built for one signature."""
+        if self.custom_call is None or self.flags is None:
+            return self.custom_call
+        return replace(self.custom_call, flags=(*self.custom_call.flags, *self.flags(signature)))
 
     def refusal(self, signature: S, device: Device) -> str | None:
         """Why this cannot serve the signature on the device, as far as can be told without building it."""

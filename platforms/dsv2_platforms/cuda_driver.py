@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 _MULTIPROCESSOR_COUNT = 16
+_INTEGRATED = 18
 _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
 
 
@@ -39,6 +40,7 @@ def measure(ordinal: int) -> dict[str, Any]:
             "cores": _query("cuDeviceGetAttribute", ctypes.c_int, _MULTIPROCESSOR_COUNT, card),
             "shared_memory": _query("cuDeviceGetAttribute", ctypes.c_int, _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, card),
             "memory": _query("cuDeviceTotalMem_v2", ctypes.c_size_t, card),
+            "shares_host_memory": bool(_query("cuDeviceGetAttribute", ctypes.c_int, _INTEGRATED, card)),
             "driver": f"{release}CUDA {api // 1000}.{api % 1000 // 10}",
             "cuda_major": api // 1000,
         }

@@ -21,6 +21,7 @@ from dsv2_platforms.verdict import abridge
 _MISSING = re.compile(
     r"fatal error: '?(?P<header>[^\s:']+)'?(?:: No such file| file not found)|cannot find (?P<library>-l[\w+-]+)"
 )
+_LEAST_SHARED_MEMORY = 48 << 10  # What a block has on every card.
 _FLAGS = ("-std=c++17", "-shared")
 _compilers = threading.Semaphore(host_cores())
 
@@ -34,27 +35,35 @@ class CustomCall:
     flags: tuple[str, ...] = ()
 
 
-def _architecture(sm: Sm) -> str:
+def _architecture_flags(sm: Sm, real: Sm | None, shared_memory: int | None) -> list[str]:
+    """A card that acts as another gets its own machine code, made from no instruction that the other lacks."""
+    instructions, machine = min(sm, real or sm), real or sm
     # Hopper's wgmma instructions exist only in the variant that later cards cannot run.
-    return f"{sm.major}{sm.minor}{'a' if sm == Sm(9, 0) else ''}"
+    variant = "a" if sm == Sm(9, 0) else ""
+    version = f"{instructions.major}{instructions.minor}"
+    return [
+        # Machine code only, so that a driver older than the compiler never has to read its PTX.
+        f"-gencode=arch=compute_{version}{variant},code=sm_{machine.major}{machine.minor}{variant}",
+        f"-DDSV2_SM={version}",
+        f"-DDSV2_SHARED_MEMORY={shared_memory or _LEAST_SHARED_MEMORY}",
+    ]
 
 
 def _nvcc_command(device: Device) -> tuple[list[str], tuple[str, ...]]:
     """The compiler with its flags, and the versions of the programs that it runs."""
     if device.sm is None:
         raise NotBuilt(f"CUDA sources are built for an SM version, and {device.name} reports none")
-    nvcc, host = toolchain.nvcc((device.sm.major, device.sm.minor)), toolchain.cxx()
+    machine = device.real_sm or device.sm
+    nvcc, host = toolchain.nvcc((machine.major, machine.minor)), toolchain.cxx()
     if device.cuda_major is not None and nvcc.release[0] > device.cuda_major:
         raise NotBuilt(
             f"nvcc {nvcc.version} makes programs that this driver ({device.driver}) cannot run: "
             f"update the driver, or install a CUDA {device.cuda_major} toolkit and name its nvcc in DSV2_NVCC"
         )
-    architecture = _architecture(device.sm)
     command = [
         # The level applies to the host's code, which only launches, and whose templates take most of the build.
         *(nvcc.path, "-ccbin", host.path, "-Xcompiler", "-fPIC", "-O1"),
-        # Machine code only, so that a driver older than the compiler never has to read its PTX.
-        f"-gencode=arch=compute_{architecture},code=sm_{architecture}",
+        *_architecture_flags(device.sm, device.real_sm, device.shared_memory),
         # The wheels keep the runtime in lib/, where nvcc does not look.
         f"-L{Path(nvcc.path).parent.parent / 'lib'}",
     ]

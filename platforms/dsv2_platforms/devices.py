@@ -5,13 +5,14 @@ import os
 import platform
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from dsv2_platforms import cuda_driver
+from dsv2_platforms.errors import Error
 
 
 @dataclass(frozen=True, order=True)
@@ -40,6 +41,8 @@ class Device:
     gfx: str | None = None
     tpu_generation: int | None = None
     cpu_features: tuple[str, ...] = ()
+    shares_host_memory: bool = False  # as the GPU of a GB10 or a Jetson does
+    real_sm: Sm | None = None  # the card's own, where DSV2_AS_SM makes it act as another
 
 
 @dataclass(frozen=True)
@@ -125,10 +128,29 @@ def _platform_name(device: Any) -> str:
     return "cuda" if "cuda" in clues or "nvidia" in clues else "gpu"
 
 
+# The shared memory that a block may have, by SM version, as NVIDIA's programming guide gives it.
+_SHARED_MEMORY = {"8.0": 166_912, "8.6": 101_376, "8.9": 101_376, "10.0": 232_448, "12.0": 101_376, "12.1": 101_376}
+
+
+def acting_as(device: Device, version: str) -> Device:
+    """An NVIDIA card held to the kernels, the instructions and the shared memory that another SM version gets."""
+    if version not in _SHARED_MEMORY:
+        raise Error(f"DSV2_AS_SM must be one of {', '.join(_SHARED_MEMORY)}, not {version!r}.")
+    assert device.sm is not None
+    sm, shared_memory = Sm(*map(int, version.split("."))), _SHARED_MEMORY[version]
+    if device.sm < min(sm, Sm(9, 0)):  # Our kernels for later cards use nothing newer than SM 9.0's instructions.
+        raise Error(f"DSV2_AS_SM={version} needs instructions that {device.name} (SM {device.sm}) lacks.")
+    if (device.shared_memory or 0) < shared_memory:
+        raise Error(f"DSV2_AS_SM={version} needs {shared_memory:,} B of shared memory, which {device.name} lacks.")
+    return replace(device, name=f"{device.name} as SM {sm}", sm=sm, shared_memory=shared_memory, real_sm=device.sm)
+
+
 @functools.cache
 def _describe(device: Any) -> Device:
     name = _platform_name(device)
-    return Device(**{"platform": name, "name": device.device_kind, **platform_named(name).measure(device)})
+    measured = Device(**{"platform": name, "name": device.device_kind, **platform_named(name).measure(device)})
+    version = os.environ.get("DSV2_AS_SM")
+    return acting_as(measured, version) if version and measured.sm else measured
 
 
 def describe(device: Any = None) -> Device:

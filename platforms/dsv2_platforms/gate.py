@@ -35,7 +35,7 @@ class Entry:
 
     def public_target(self) -> Target:
         """Each signature has its own name, so that passing for one does not make a kernel callable for another."""
-        if (call := self.candidate.custom_call) is None:
+        if (call := self.candidate.call_for(self.signature)) is None:
             return Target(self.device)
         suffix = fingerprint.digest(self.signature, fingerprint.of_native(call.source), call.flags)[:12]
         return Target(self.device, namespace=f"dsv2.{self.operation.name}.{self.candidate.name}.{suffix}")
@@ -75,7 +75,7 @@ def forget_verdicts(*, on_disk: bool = True) -> None:
 
 
 def _examine(entry: Entry) -> Verdict:
-    operation, candidate, call = entry.operation, entry.candidate, entry.candidate.custom_call
+    operation, candidate, call = entry.operation, entry.candidate, entry.candidate.call_for(entry.signature)
     tools = [toolchain.TOOLS[name]().version for name in candidate.requires.tools]
     library = build(call, entry.device) if call else None
     run, examples = operation.runner(candidate), operation.examples_for(candidate)

@@ -100,7 +100,7 @@ class Selection:
         if assumption is None:
             return gate.registered_target(self._entry(candidate))
         if assumption.build:
-            return targets.trial_target(candidate.custom_call, self.device)
+            return targets.trial_target(candidate.call_for(self.signature), self.device)
         return Target(self.device, assumption.interpret)
 
     def _warn_once(self, candidate: Candidate[Any]) -> None:

@@ -1,4 +1,4 @@
-"""The model and the engine with the CUDA kernels, against the portable tier. Weights are random, in bfloat16."""
+"""The model and the engine with the CUDA kernels, against the portable tier. Weights are random."""
 
 import functools
 import re
@@ -10,8 +10,9 @@ import pytest
 from flax import nnx
 
 import dsv2
+from dsv2.bench.models import random_model
 from dsv2.presets import PRESETS
-from dsv2_platforms import Sm, describe, watch_kernels
+from dsv2_platforms import watch_kernels
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::dsv2_platforms.KernelFallbackWarning")]
 VOCAB, LONGEST = 4096, 768
@@ -21,7 +22,7 @@ GREEDY = {"temperature": 0.0, "stop_tokens": []}
 def config_of(kind):
     """Attention has its real widths, which the kernels insist on. The rest is small, and so quick to probe."""
     small = {"vocab_size": VOCAB, "hidden_size": 512, "intermediate_size": 1024, "moe_intermediate_size": 256}
-    if kind == "dense":
+    if kind != "sparse":
         return replace(PRESETS["v2-lite"].with_layers(3), **small)
     config = PRESETS["v3.2"].with_layers(4)
     indexer = replace(config.indexer, topk=128, layers=(True, False, False, False))
@@ -41,9 +42,11 @@ def take_near_ties_out(indexer):
 
 @functools.cache
 def model_of(kind):
-    model = dsv2.Model(config_of(kind), rngs=nnx.Rngs(0))
+    if kind == "int4":
+        return random_model(kind, config_of(kind), quantize=kind)
+    model = dsv2.Model(config_of(kind), dtype="float16" if kind == "float16" else "bfloat16", rngs=nnx.Rngs(0))
     for layer in model.layers:  # Even attention would average the context away, and hide a fault in it.
-        queries = layer.self_attn.q_proj if kind == "dense" else layer.self_attn.q_b_proj
+        queries = layer.self_attn.q_proj if kind != "sparse" else layer.self_attn.q_b_proj
         queries.weight[...] *= 1.5
     if kind == "sparse":
         take_near_ties_out(model.layers[0].self_attn.indexer)
@@ -125,14 +128,14 @@ def test_one_sequence_in_bursts_and_then_from_the_prefix_cache(kind):
         check(model, [other[:-1] + first[-1:]], [done])
 
 
-@pytest.mark.parametrize("kind", ["dense", "sparse"])
+@pytest.mark.parametrize("kind", ["dense", "sparse", "float16", "int4"])
 def test_a_batch_of_uneven_prompts(kind):
     model, prompts = model_of(kind), draw(2, 1, 63, 64, 65, 300, 700, *range(20, 420, 20))
     rows = [{"prompt": prompt, "max_tokens": 24 + 3 * (number % 9)} for number, prompt in enumerate(prompts)]
     with watch_kernels() as served:
         answers = dsv2.LLM(model, cache_tokens=16384, max_context=LONGEST).generate(rows, **GREEDY)
     check(model, prompts, answers)
-    assert_ours(served, "mla_absorb", "value_up", *(["experts"] if describe().sm == Sm(9, 0) else []))
+    assert_ours(served, "mla_absorb", "value_up", "experts")
 
 
 @pytest.mark.parametrize("kind", ["dense", "sparse"])

@@ -19,15 +19,18 @@ def on(devices, candidate):
 CUDA = on(AMPERE_OR_LATER, "cuda")
 MMA = on(AMPERE_OR_LATER, "cuda_mma")
 WGMMA = on(HOPPER, "cuda_wgmma")
-MOSAIC = on(HOPPER, "mosaic_gpu")
+PREFILL = MMA | on(HOPPER, "mosaic_gpu")
 PALLAS_TPU = on(TPUS, "pallas_tpu")
 RAGGED_DOT = on(TPUS, "ragged_dot")
 
 EXPECTATIONS = [
-    ("mla_prefill", {}, MOSAIC | PALLAS_TPU),
-    ("mla_prefill", {"lone": True}, MOSAIC | on(BLACKWELL, "cudnn") | PALLAS_TPU),
-    ("mla_prefill", {"masked": True}, MOSAIC | PALLAS_TPU),
-    ("mla_prefill", {"key_width": 256, "value_width": 256}, MOSAIC | PALLAS_TPU),
+    ("mla_prefill", {}, PREFILL | PALLAS_TPU),
+    ("mla_prefill", {"lone": True}, PREFILL | on(BLACKWELL, "cudnn") | PALLAS_TPU),
+    ("mla_prefill", {"masked": True}, PREFILL | PALLAS_TPU),
+    ("mla_prefill", {"key_width": 256, "value_width": 256}, PREFILL | PALLAS_TPU),
+    ("mla_prefill", {"key_width": 96, "value_width": 64}, MMA),
+    ("mla_prefill", {"dtype": "float16"}, PREFILL),
+    ("mla_decode", {"dtype": "float16"}, MMA),
     ("mla_decode", {"heads": 16}, MMA | PALLAS_TPU),
     ("mla_decode", {"heads": 128}, MMA | WGMMA | PALLAS_TPU),
     ("sparse_mla", {"heads": 16}, MMA),
@@ -36,18 +39,22 @@ EXPECTATIONS = [
     ("index_topk", {}, CUDA),
     ("index_topk", {"heads": 32}, CUDA),
     ("index_topk", {"dtype": "float32"}, {}),
-    ("experts", {"max_tokens": None}, WGMMA | RAGGED_DOT),
+    ("experts", {"max_tokens": None}, MMA | WGMMA | RAGGED_DOT),
     ("experts", {"max_tokens": 8}, CUDA | RAGGED_DOT),
     ("experts", {"dtype": "float32"}, RAGGED_DOT),
-    ("experts", {"max_tokens": 8, "formats": (FP8,) * 6}, {}),
-    ("experts", {"max_tokens": None, "formats": (None,) * 3 + (FP8,) * 3}, RAGGED_DOT),
+    ("experts", {"max_tokens": 8, "formats": (FP8,) * 6}, CUDA),
+    ("experts", {"max_tokens": None, "formats": (FP8,) * 3 + (None,) * 3}, MMA),
+    ("experts", {"formats": (FP8, None) * 3}, {}),
+    ("experts", {"formats": (Format("int4", 1, 16),) * 6}, {}),
+    ("experts", {"max_tokens": None, "formats": (None,) * 3 + (FP8,) * 3}, MMA | RAGGED_DOT),
     ("choose_experts", {"max_tokens": 8}, CUDA),
     ("choose_experts", {"max_tokens": 256}, CUDA),
     ("choose_experts", {"max_tokens": None}, {}),
-    ("choose_experts", {"width": 7168}, on(("H100", "B200"), "cuda")),
+    ("choose_experts", {"width": 7168}, CUDA),
     ("project", {"max_tokens": 8}, CUDA),
     ("project", {"max_tokens": None}, {}),
     ("project", {"max_tokens": 8, "formats": (None, FP8)}, {}),
+    ("project", {"max_tokens": 8, "formats": (FP8, FP8)}, CUDA),
     ("mla_absorb", {"max_tokens": 8}, CUDA),
     ("mla_absorb", {"max_tokens": 256}, CUDA),
     ("mla_absorb", {"max_tokens": None}, {}),

@@ -1,7 +1,6 @@
 """The decode step's formulas in numpy's float64, and a way to hold a CUDA candidate to them at many shapes."""
 
 import importlib
-from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,11 +14,11 @@ def serve_with_cuda(monkeypatch, operation):
     candidate = module.cuda.CANDIDATE
     run = module.OPERATION.runner(candidate)
 
-    def call(target, signature, *arrays):
+    def call(signature, *arrays):
         assert candidate.accepts(signature) is None
-        return run(target, signature, *arrays)
+        return run(trial_target(candidate.call_for(signature)), signature, *arrays)
 
-    monkeypatch.setattr(module, "OPERATION", partial(call, trial_target(candidate.custom_call)))
+    monkeypatch.setattr(module, "OPERATION", call)
 
 
 def drawing(dtype, seed=0):
@@ -45,6 +44,6 @@ def silu(x):
 
 
 def assert_close(got, want, dtype):
-    tolerance = {"float32": 1e-5, "bfloat16": 2**-6}[dtype]
+    tolerance = {"float32": 1e-5, "bfloat16": 2**-6, "float16": 2**-8}[dtype]
     assert got.shape == want.shape and np.isfinite(want).all()
     np.testing.assert_allclose(wide(got), want, rtol=tolerance, atol=tolerance * np.sqrt(np.mean(want**2)))

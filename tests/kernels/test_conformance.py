@@ -149,16 +149,21 @@ def test_mosaic_compiles_for_hopper(operation, candidate, signature, request):
     request.node.user_properties.append(label(operation, candidate, "compiled", DEVICES["H100"]))
 
 
-def _sources():
-    for target in ("A100", "H100", "RTX 5090"):
-        for operation, candidate in dict.fromkeys(case[:2] for case in made_for(DEVICES[target])):
-            if candidate.custom_call:
-                yield pytest.param(operation, candidate, target, id=f"{operation.name}-{candidate.name}-{target}")
+def _builds():
+    """The plain build of every source for each card, and each other build once: for Ampere, or else for Hopper."""
+    seen = set()
+    for target in ("A100", "H100", "RTX 5090", "L4", "B200", "GB10"):
+        for operation, candidate, signature in made_for(DEVICES[target]):
+            call, plain = candidate.call_for(signature), candidate.call_for(operation.signatures[0])
+            if call and (key := (operation, call, call == plain and target)) not in seen:
+                seen.add(key)
+                name = f"{operation.name}-{candidate.name}-{operation.signatures.index(signature)}-{target}"
+                yield pytest.param(operation, candidate, call, target, id=name)
 
 
 @pytest.mark.compile
-@pytest.mark.parametrize(("operation", "candidate", "target"), list(_sources()))
-def test_cuda_source_compiles(operation, candidate, target, request):
-    library = build(candidate.custom_call, DEVICES[target]).read_bytes()
-    assert all(symbol.encode() in library for symbol in candidate.custom_call.symbols)
+@pytest.mark.parametrize(("operation", "candidate", "call", "target"), list(_builds()))
+def test_cuda_source_compiles(operation, candidate, call, target, request):
+    library = build(call, DEVICES[target]).read_bytes()
+    assert all(symbol.encode() in library for symbol in call.symbols)
     request.node.user_properties.append(label(operation, candidate, "compiled", DEVICES[target]))

@@ -16,12 +16,13 @@ import pytest
 from dsv2.model import PrefillPlan, Step, abstract_model, forward, head, new_pages
 from dsv2.presets import PRESETS
 from dsv2_kernels.experts import OPERATION as EXPERTS
-from dsv2_kernels.experts import hopper
+from dsv2_kernels.experts import grouped
 from dsv2_kernels.routing import Route
 from dsv2_platforms import Target
 from dsv2_platforms.dispatch import traced_calls
 from dsv2_platforms.launches import targets_to_try
 from tests.kernels.custom_calls import CUSTOM_CALLS, KERNELS
+from tests.kernels.expectations import AMPERE_OR_LATER
 from tests.recorded import DEVICES
 
 DECODES = [(batch, batch, None) for batch in (1, 4, 8, 64, 256)]
@@ -34,14 +35,16 @@ def paths(candidate, target, signature, arrays):
     jaxpr = jax.make_jaxpr(functools.partial(candidate.run, target, signature))(*shapes)
     calls = [each.params for each in jaxpr.eqns if each.primitive.name == "ffi_call"]
     assert calls
-    return {(call["target_name"], *sorted(call["attributes"])) for call in calls}
+    # The count of experts only bounds the ids.
+    return {(call["target_name"], *sorted(a for a in call["attributes"] if a[0] != "experts")) for call in calls}
 
 
 def real_calls(preset):
     config = PRESETS[preset]
     model = abstract_model(config.with_layers(config.moe_layers.index(True) + 1), jnp.bfloat16)
-    calls, route = defaultdict(list), Route.MQA if config.indexer else Route.DENSE
-    for tokens, batch, plan in DECODES + [(tokens, 2, PrefillPlan(route, tokens, 0)) for tokens in PREFILL_TOKENS]:
+    calls, routes = defaultdict(list), (Route.MQA, Route.MASKED) if config.indexer else (Route.DENSE,)
+    prefills = [(tokens, 2, PrefillPlan(route, tokens, 0)) for tokens in PREFILL_TOKENS for route in routes]
+    for tokens, batch, plan in DECODES + prefills:
 
         def step(model, tokens=tokens, batch=batch, plan=plan):
             where = Step(*jnp.zeros((2, batch), jnp.int32), jnp.zeros((batch, 256), jnp.int32), plan)
@@ -67,16 +70,35 @@ def test_every_path_that_a_real_step_takes_is_probed(preset):
     assert len(checked) >= 7
 
 
+@pytest.mark.parametrize(
+    "preset", [name if name == "v3.2" else pytest.param(name, marks=pytest.mark.slow) for name in PRESETS]
+)
+def test_whatever_reaches_a_kernel_of_ours_on_hopper_does_on_every_card_and_in_float16(preset):
+    def ours(operation, signature, card):
+        special = [each for each in operation.candidates[:-1] if each.name != "cudnn"]
+        return any(not each.refusal(signature, DEVICES[card]) for each in special)
+
+    def in_float16(signature):
+        return replace(signature, **{name: "float16" for name, value in vars(signature).items() if value == "bfloat16"})
+
+    calls = [call for call in real_calls(preset) if ours(*call, "H100")]
+    assert {operation.name for operation, _ in calls} >= {"choose_experts", "experts", "mla_prefill", "project"}
+    for operation, signature in calls:
+        for card in AMPERE_OR_LATER:
+            assert ours(operation, signature, card) and ours(operation, in_float16(signature), card), (signature, card)
+
+
+@pytest.mark.parametrize("kernel", [grouped.WGMMA, grouped.MMA], ids=lambda kernel: kernel.symbol)
 @pytest.mark.parametrize("top_k", [1, 6, 8, 16])
-def test_the_grouped_matmul_is_tried_with_tiles_of_every_height(top_k):
+def test_the_grouped_matmul_is_tried_with_tiles_of_every_height(kernel, top_k):
     signature = replace(EXPERTS.signatures[0], hidden=64, width=64, shared_width=64, top_k=top_k)
     limits, heights = set(), set()
-    for example in hopper.examples(signature):
-        [(_, *attributes)] = paths(hopper.CANDIDATE, Target(DEVICES["H100"]), signature, example)
+    for example in kernel.examples(signature):
+        [(_, *attributes)] = paths(kernel, Target(DEVICES["H100"]), signature, example)
         limits.add(limit := dict(attributes)["tile_units"])
-        groups = (-(-np.count_nonzero(example[1] == expert) // hopper.UNIT) for expert in range(4))
+        groups = (-(-np.count_nonzero(example[1] == expert) // grouped.UNIT) for expert in range(4))
         heights |= {units for units in groups if 0 < units <= limit}
-    assert (limits, heights) == (set(hopper.TILE_UNITS), set(range(1, hopper.TILE_UNITS[-1] + 1)))
+    assert (limits, heights) == (set(kernel.tile_units), set(range(1, kernel.tile_units[-1] + 1)))
 
 
 @pytest.mark.parametrize("call", CUSTOM_CALLS, ids=lambda call: str(call.source.relative_to(KERNELS)))

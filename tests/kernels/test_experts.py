@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from dsv2_kernels import experts
-from dsv2_kernels.experts import hopper, ragged_dot, xla
+from dsv2_kernels.experts import grouped, ragged_dot, xla
 from dsv2_kernels.experts.reference import Signature, reference
 from dsv2_platforms import Error, trial_target
+from tests.lanes import fitting
 
 
 def problem(ids, count, hidden=24, width=20, shared_width=12, dtype="float32"):
@@ -149,18 +150,23 @@ def test_a_misfit_operand_is_named(position, spoil, message):
 
 
 def test_hopper_refuses_what_it_cannot_tile():
-    assert hopper.accepts(Signature("bfloat16", 576, 384, 3, 96)) is None
-    assert "float32" in hopper.accepts(Signature("float32", 2048, 1408, 6))
-    assert "2048, 352 and 0" in hopper.accepts(Signature("bfloat16", 2048, 352, 6))
+    assert grouped.WGMMA_CANDIDATE.accepts(Signature("bfloat16", 576, 384, 3, 96)) is None
+    assert "float32" in grouped.WGMMA_CANDIDATE.accepts(Signature("float32", 2048, 1408, 6))
+    assert "2048, 352 and 0" in grouped.WGMMA_CANDIDATE.accepts(Signature("bfloat16", 2048, 352, 6))
+
+
+@pytest.fixture(scope="module", params=fitting([grouped.WGMMA_CANDIDATE, grouped.MMA_CANDIDATE]), ids=lambda c: c.name)
+def kernel(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def run():
-    return jax.jit(partial(hopper.run, trial_target(hopper.CUSTOM_CALL)), static_argnums=0)
+def run(kernel):
+    return jax.jit(partial(kernel.run, trial_target(kernel.custom_call)), static_argnums=0)
 
 
 @pytest.mark.gpu
-class TestHopper:
+class TestGrouped:
     @pytest.mark.parametrize(
         ("tokens", "top_k", "count", "hidden", "width", "shared_width"),
         [
@@ -171,7 +177,8 @@ class TestHopper:
             (500, 8, 2100, 64, 128, 128),
         ],
     )
-    def test_every_routing_follows_the_formula(self, run, tokens, top_k, count, hidden, width, shared_width):
+    def test_every_routing_follows_the_formula(self, kernel, run, tokens, top_k, count, hidden, width, shared_width):
+        shared_width += -shared_width % (32 if kernel is grouped.MMA_CANDIDATE else 8)
         for ids in routings(tokens, top_k, count).values():
             signature, arrays = problem(ids, count, hidden, width, shared_width, "bfloat16")
             assert_close(run(signature, *arrays), formula(*arrays), 1e-2)
@@ -199,7 +206,7 @@ class TestHopper:
         assert_close(np.asarray(run(signature, *arrays))[1:], want[1:], 1e-2)
 
     def test_tokens_beyond_the_workspace_take_several_passes(self, run, monkeypatch):
-        monkeypatch.setattr(hopper, "WORKSPACE", 100_000)
+        monkeypatch.setattr(grouped, "WORKSPACE", 100_000)
         signature, arrays = problem(routings(201, 3, 4)["even"], 4, 128, 64, 64, "bfloat16")
-        assert run.lower(signature, *arrays).as_text().count("ExpertsHopper") == 4
+        assert run.lower(signature, *arrays).as_text().count(".Experts") == 4
         assert_close(run(signature, *arrays), formula(*arrays), 1e-2)

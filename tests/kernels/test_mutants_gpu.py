@@ -1,5 +1,6 @@
 """The gate refuses a kernel that is right on its first launch, or for most sizes, and wrong otherwise."""
 
+import re
 import shutil
 from dataclasses import replace
 
@@ -12,7 +13,9 @@ from tests.recorded import DEVICES
 
 pytestmark = pytest.mark.gpu
 CASES = one_case_each(describe() if attached("gpu") else DEVICES["H100"])
-RECORDED = [case for case in CASES if "STREAM_HANDLER" not in case.values[1].custom_call.source.read_text()]
+RECORDED = [
+    case for case in CASES if not re.search("(STREAM|GROUPED)_HANDLER", case.values[1].custom_call.source.read_text())
+]
 
 # A file, a piece of it, and what takes that piece's place.
 STAGES = {
@@ -22,21 +25,33 @@ STAGES = {
 PATHS = {
     "tiles of eight units": (
         "experts-cuda_wgmma",
-        "experts/hopper/call.cu",
+        "experts/grouped/call.cuh",
         "dim3(tokens,",
         "dim3(tokens - (tile_units == 8),",
     ),
     "tiles seven units tall": (
         "experts-cuda_wgmma",
-        "experts/hopper/matmul.cuh",
+        "experts/grouped/wgmma.cuh",
         "* second[i];",
         "* second[i] * (kUnits != 7);",
     ),
     "a block's second piece": (
         "experts-cuda_wgmma",
-        "experts/hopper/matmul.cuh",
+        "experts/grouped/wgmma.cuh",
         "= gridDim.x + atomicAdd",
         "= 2 * gridDim.x + atomicAdd",
+    ),
+    "tall tiles five units tall": (
+        "experts-cuda_mma",
+        "experts/grouped/mma.cu",
+        "index < count; ++index",
+        "index < count - (kUnits == 5); ++index",
+    ),
+    "a second window of keys": (
+        "mla_prefill-cuda_mma",
+        "mla_prefill/mma.cu",
+        "first += kWindow",
+        "first += 2 * kWindow",
     ),
     "one sequence's merge": (
         "mla_decode-cuda_mma",

@@ -74,6 +74,16 @@ def test_cuda(monkeypatch, tokens, width, rows, options):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("size", "norm_size"), [(8000, 20), (1e-4, 1e-3)])
+def test_a_float16_norm_whose_plain_product_would_leave_the_range(monkeypatch, size, norm_size):
+    serve_with_cuda(monkeypatch, "project")
+    draw = drawing("float16")
+    x, norm, weight = draw(3, 2048, scale=size), draw(2048, mean=norm_size, scale=0), draw(48, 2048, scale=0.02)
+    [got] = jax.jit(partial(project, eps=1e-9))(x, [weight], norm=norm)
+    assert_close(got, rms_norm(x, norm, 1e-9) @ wide(weight).T, "float16")
+
+
+@pytest.mark.gpu
 def test_a_slice_that_starts_at_an_odd_address():
     draw = drawing("bfloat16")
     x, weight = draw(1, 4096), draw(64, 2048, scale=2048**-0.5)

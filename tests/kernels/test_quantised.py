@@ -95,5 +95,9 @@ def test_a_candidate_that_knows_only_arrays_serves_those_and_no_others():
 
 
 def test_the_cuda_kernel_says_why_it_refuses():
-    signature = replace(PROJECT.signatures[0], formats=(None, FORMATS[2]))
-    assert PROJECT.candidates[0].accepts(signature) == "reads only plain weights, not int4"
+    def reason(*formats):
+        return PROJECT.candidates[0].accepts(replace(PROJECT.signatures[0], formats=formats))
+
+    assert reason(Format("fp8", 128, 128), Format("fp8", 1, 64)) is None
+    assert "not for each 6" in reason(FORMATS[2], FORMATS[2])
+    assert "alike" in reason(None, Format("int4", 1, 32))

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from dsv2_platforms import Candidate, CustomCall, Device, Requires, Sm, Status, describe, toolchain
+from dsv2_platforms import Candidate, CustomCall, Device, Error, Requires, Sm, Status, describe, toolchain
 from dsv2_platforms.custom_call import build
-from dsv2_platforms.devices import PLATFORMS, platform_named
+from dsv2_platforms.devices import PLATFORMS, acting_as, platform_named
 from dsv2_platforms.errors import NotBuilt
 from tests.platforms import toy
 from tests.recorded import DEVICES, Card, Client
@@ -61,6 +61,25 @@ def test_shared_memory_is_compared_to_the_byte():
 
     assert needing(101_376) is None
     assert needing(102_400) == "needs 102,400 B of shared memory, and this device has 101,376 B"
+
+
+@pytest.mark.parametrize("card", ["A100", "L4", "B200", "RTX 5090", "GB10"])
+def test_a_card_acts_as_a_lesser_one(monkeypatch, card):
+    lesser = DEVICES[card]
+    monkeypatch.setenv("DSV2_AS_SM", str(lesser.sm))
+    acting = describe(Card(f"Hopper for {card}", "9.0", 132, 232_448))
+    assert (acting.sm, acting.shared_memory, acting.real_sm) == (lesser.sm, lesser.shared_memory, Sm(9, 0))
+    assert acting.name == f"Hopper for {card} as SM {lesser.sm}"
+    assert describe(Card(f"AMD for {card}", "gfx942", 304, 65_536, Client("rocm"))).sm is None
+
+
+@pytest.mark.parametrize(
+    ("card", "version", "reason"),
+    [("H100", "89", "one of 8.0, 8.6"), ("A100", "12.0", "needs instructions"), ("L4", "8.0", "166,912 B of shared")],
+)
+def test_a_card_does_not_act_as_one_that_it_cannot_be(card, version, reason):
+    with pytest.raises(Error, match=reason):
+        acting_as(DEVICES[card], version)
 
 
 def fake_tool(folder, name, version):

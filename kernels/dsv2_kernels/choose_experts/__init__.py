@@ -24,6 +24,7 @@ OPERATION = Operation[Signature](
         _published(5120, 160, RouterRule(6, "softmax", 8, 3, scale=16.0), MANY),  # V2
         _published(7168, 256, RouterRule(8, "sigmoid", 8, 4, True, 2.5), FEW),  # V3
         _published(576, 3, RouterRule(3, scale=3.0), FEW),  # The default model
+        Signature("float16", "float16", 2048, 64, RouterRule(6), False, 1e-6, True, FEW),
     ),
     candidates=(cuda.CANDIDATE, xla.CANDIDATE),
 )

@@ -1,7 +1,8 @@
-// choose_experts for up to a few hundred tokens, in one launch. Eight tokens belong to one cluster of blocks (to one
-// block where there are no clusters). Each block norms them for itself and computes the logits of every so many tiles
-// of 16 experts (skinny.cuh), which it stores in the first block's shared memory. There a warp picks for each token.
-// One block alone would take microseconds to read the router, and a second launch would cost as much.
+// choose_experts for up to a few hundred tokens, in one launch. Eight tokens, or as many as shared memory holds, belong
+// to one cluster of blocks. Each block norms them for itself and computes the logits of every so many tiles of 16
+// experts (skinny.cuh), which it stores in the first block's shared memory. There a warp picks for each token.
+// One block alone would take microseconds to read the router. So where there are no clusters, the logits go through
+// global memory to a second launch, which picks.
 #include <cuda_pipeline_primitives.h>
 
 #include "../cuda/skinny.cuh"
@@ -14,13 +15,13 @@ constexpr int kPadding = 32;  // Between rows in shared memory, so that neighbou
 static_assert(32 * kMostPerLane == PYTHON_MOST_EXPERTS && kPadding == PYTHON_PADDING);
 
 struct Routing {
-  const bf16 *x, *weight, *norm;
+  const Elem *x, *weight, *norm;
   const float* bias;
   const uint8_t* live;
-  bf16* normed;
+  Elem* normed;
   int* ids;
-  float* weights;
-  int tokens, width;
+  float *weights, *logits;  // The logits are null where there are clusters.
+  int tokens, width, block_tokens;
   float eps;
   Rule rule;
   Readers readers;
@@ -29,12 +30,12 @@ struct Routing {
 // Leaves the normed tokens in `rows`, and the norm's weight after them. Fewer tokens get more warps each. `meanwhile`
 // starts copies that the norm does not wait for.
 template <typename Meanwhile>
-__device__ void stage_tokens(const Routing& p, const bf16* x, int tokens, bf16* rows, Meanwhile meanwhile) {
+__device__ void stage_tokens(const Routing& p, const Elem* x, int tokens, Elem* rows, Meanwhile meanwhile) {
   __shared__ float square_sums[kWarps];
   const int shift = tokens > 4 ? 0 : tokens > 2 ? 1 : tokens > 1 ? 2 : 3, token = warp_index() >> shift;
   const int first = threadIdx.x % (32 << shift) * 8, stride = (32 << shift) * 8, end = token < tokens ? p.width : 0;
-  bf16 *row = rows + token * (p.width + kPadding), *norm = rows + tokens * (p.width + kPadding);
-  const auto copy = [](bf16* to, const bf16* from) { __pipeline_memcpy_async(to, from, 16); };
+  Elem *row = rows + token * (p.width + kPadding), *norm = rows + tokens * (p.width + kPadding);
+  const auto copy = [](Elem* to, const Elem* from) { __pipeline_memcpy_async(to, from, 16); };
 #pragma unroll 1
   for (int column = first; column < end; column += stride) copy(row + column, x + token * p.width + column);
 #pragma unroll 1
@@ -65,16 +66,54 @@ __device__ void stage_tokens(const Routing& p, const bf16* x, int tokens, bf16* 
   __syncthreads();
 }
 
+// What a warp needs, besides the logits, to pick for one token. It can be read while they are computed.
+template <int kPerLane, bool kGroups>
+struct Picker {
+  uint8_t live;
+  float bias[kPerLane];
+
+  __device__ Picker(const Routing& p, int token, bool picks) : live(picks && p.live ? p.live[token] : 1) {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      bias[i] = picks && p.bias ? p.bias[min(32 * i + lane_index(), p.rule.experts - 1)] : 0;
+    }
+  }
+
+  __device__ void store(const Routing& p, int token, float* logits) {
+    const Pick mine = pick<kPerLane, kGroups>(p.rule, logits, bias);
+    if (lane_index() < p.rule.top_k) {
+      p.ids[token * p.rule.top_k + lane_index()] = live ? mine.id : -1;
+      p.weights[token * p.rule.top_k + lane_index()] = mine.weight;
+    }
+  }
+};
+
+// One warp a block, for one token.
+template <int kPerLane, bool kGroups>
+__global__ void __launch_bounds__(32) pick_experts(const Routing p) {
+  __shared__ float logits[32 * kPerLane];
+  let_next_start(p.readers);
+  wait_for_inputs();
+  Picker<kPerLane, kGroups> picker(p, blockIdx.x, true);
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const int expert = 32 * i + lane_index();
+    logits[expert] = p.logits[blockIdx.x * p.rule.experts + min(expert, p.rule.experts - 1)];
+  }
+  __syncwarp();
+  picker.store(p, blockIdx.x, logits);
+}
+
 template <int kPerLane, bool kGroups>
 __global__ void __launch_bounds__(kWarps * 32, 3) choose_experts(const Routing p) {
   __shared__ Sums<kWarps> sums;
   __shared__ float logits[kTileTokens][32 * kPerLane];
   static_assert(kWarps * (sizeof(Chunk<kSteps>) + sizeof(float)) + sizeof(sums) + sizeof(logits) <= PYTHON_OTHER_BYTES);
   auto& chunk = Chunk<kSteps>::of_warp();
-  bf16* rows = reinterpret_cast<bf16*>(&chunk.of_warp(kWarps));
-  const int experts = p.rule.experts, first_token = blockIdx.y * kTileTokens, token = first_token + warp_index();
-  const int tokens = min(kTileTokens, p.tokens - first_token);
-  const bool picks = blockIdx.x == 0 && token < p.tokens;
+  Elem* rows = reinterpret_cast<Elem*>(&chunk.of_warp(kWarps));
+  const int experts = p.rule.experts, first_token = blockIdx.y * p.block_tokens, token = first_token + warp_index();
+  const int tokens = min(p.block_tokens, p.tokens - first_token);
+  const bool picks = !p.logits && blockIdx.x == 0 && warp_index() < tokens;
   const auto weight_row = [&](int row) { return p.weight + row * p.width; };
   const int first_column = warp_index() * kSteps * kStep;
   int tile = blockIdx.x * kTileRows, first = first_column;
@@ -84,7 +123,7 @@ __global__ void __launch_bounds__(kWarps * 32, 3) choose_experts(const Routing p
 
   let_next_start(p.readers);
   if (blockIdx.y == 0 && threadIdx.x == 0) {
-    const int row_bytes = p.width * sizeof(bf16);
+    const int row_bytes = p.width * sizeof(Elem);
     if (p.norm) prefetch(p.norm, row_bytes);
 #pragma unroll 1
     for (int row = blockIdx.x * kTileRows; row < experts; row += gridDim.x * kTileRows) {
@@ -96,10 +135,7 @@ __global__ void __launch_bounds__(kWarps * 32, 3) choose_experts(const Routing p
   cluster_wait();
   wait_for_inputs();
 
-  const uint8_t live = picks && p.live ? p.live[token] : 1;
-  float bias[kPerLane];
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) bias[i] = picks && p.bias ? p.bias[min(32 * i + lane_index(), experts - 1)] : 0;
+  Picker<kPerLane, kGroups> picker(p, token, picks);
   stage_tokens(p, p.x + first_token * p.width, tokens, rows, load);
 
   while (true) {
@@ -112,8 +148,10 @@ __global__ void __launch_bounds__(kWarps * 32, 3) choose_experts(const Routing p
     }
     sums.put(sum);
     __syncthreads();
-    if (result_token() < tokens) {
-      *in_block(0, &logits[result_token()][tile + result_row()]) = sums.total(result_row(), result_token());
+    if (const int expert = tile + result_row(); result_token() < tokens) {
+      const float logit = sums.total(result_row(), result_token());
+      if (!p.logits) *in_block(0, &logits[result_token()][expert]) = logit;
+      if (p.logits && expert < experts) p.logits[(first_token + result_token()) * experts + expert] = logit;
     }
     if ((tile += gridDim.x * kTileRows) >= experts) break;
     first = first_column;
@@ -125,7 +163,7 @@ __global__ void __launch_bounds__(kWarps * 32, 3) choose_experts(const Routing p
   if (blockIdx.x == gridDim.x - 1) {
 #pragma unroll 1
     for (int i = 0; i < tokens; ++i) {
-      bf16* to = p.normed + (first_token + i) * p.width;
+      Elem* to = p.normed + (first_token + i) * p.width;
 #pragma unroll 1
       for (int column = threadIdx.x * 8; column < p.width; column += kWarps * 32 * 8) {
         *reinterpret_cast<uint4*>(to + column) = load16(rows + i * (p.width + kPadding) + column);
@@ -133,47 +171,51 @@ __global__ void __launch_bounds__(kWarps * 32, 3) choose_experts(const Routing p
     }
   }
   cluster_wait();
-  if (!picks) return;
+  if (picks) picker.store(p, token, logits[warp_index()]);
+}
 
-  const Pick mine = pick<kPerLane, kGroups>(p.rule, logits[warp_index()], bias);
-  if (lane_index() < p.rule.top_k) {
-    p.ids[token * p.rule.top_k + lane_index()] = live ? mine.id : -1;
-    p.weights[token * p.rule.top_k + lane_index()] = mine.weight;
-  }
+template <int kPerLane, bool kGroups>
+ffi::Error launch(Queue& queue, const Routing& p) {
+  const unsigned tiles = ceil_div(p.rule.experts, kTileRows);
+  const unsigned blocks = p.logits ? tiles : std::min<unsigned>(tiles, kMostBlocks);
+  const unsigned staged = (std::min(p.tokens, p.block_tokens) + 1) * (p.width + kPadding) * sizeof(Elem);
+  const dim3 grid(blocks, ceil_div(p.tokens, p.block_tokens));
+  const Shape shape{grid, kWarps * 32, unsigned(kWarps * sizeof(Chunk<kSteps>)) + staged, p.logits ? 1 : blocks};
+  DSV2_TRY(queue.launch(choose_experts<kPerLane, kGroups>, shape, p));
+  return p.logits ? queue.launch(pick_experts<kPerLane, kGroups>, {unsigned(p.tokens), 32}, p) : ffi::Error::Success();
 }
 
 using ffi::AnyBuffer;
 
 ffi::Error run(Queue queue, AnyBuffer x, AnyBuffer weight, ffi::RemainingArgs operands, ffi::Result<AnyBuffer> normed,
-               ffi::Result<AnyBuffer> ids, ffi::Result<AnyBuffer> weights, bool norm, bool bias, bool live, float eps,
-               int groups, int top_groups, bool sigmoid, bool renormalise, float scale) {
+               ffi::Result<AnyBuffer> ids, ffi::Result<AnyBuffer> weights, ffi::Result<AnyBuffer> logits, bool norm,
+               bool bias, bool live, float eps, int groups, int top_groups, bool sigmoid, bool renormalise, float scale,
+               int block_tokens) {
   Optionals rest(operands);
   const int tokens = size(x, 0), experts = size(weight, 0);
-  const Routing p{data<bf16>(x),
-                  data<bf16>(weight),
-                  rest.next<bf16>(norm),
+  const Routing p{data<Elem>(x),
+                  data<Elem>(weight),
+                  rest.next<Elem>(norm),
                   rest.next<float>(bias),
                   rest.next<uint8_t>(live),
-                  data<bf16>(normed),
+                  data<Elem>(normed),
                   data<int>(ids),
                   data<float>(weights),
+                  Queue::has_clusters() ? nullptr : data<float>(logits),
                   tokens,
                   size(x, 1),
+                  block_tokens,
                   eps,
                   {experts, size(*ids, 1), groups, top_groups, sigmoid, renormalise, scale},
                   queue.readers};
-  const unsigned blocks = Queue::has_clusters() ? std::min(ceil_div(experts, kTileRows), kMostBlocks) : 1;
-  const unsigned staged = (std::min(tokens, kTileTokens) + 1) * (p.width + kPadding) * sizeof(bf16);
-  const dim3 grid(blocks, ceil_div(tokens, kTileTokens));
-  const Shape shape{grid, kWarps * 32, unsigned(kWarps * sizeof(Chunk<kSteps>)) + staged, blocks};
-  const bool small = experts <= 64 && top_groups >= groups;
-  return queue.launch(small ? choose_experts<2, false> : choose_experts<kMostPerLane, true>, shape, p);
+  return experts <= 64 && top_groups >= groups ? launch<2, false>(queue, p) : launch<kMostPerLane, true>(queue, p);
 }
 
 DSV2_HANDLER(ChooseExperts, run,
              .Arg<AnyBuffer>()
                  .Arg<AnyBuffer>()
                  .RemainingArgs()
+                 .Ret<AnyBuffer>()
                  .Ret<AnyBuffer>()
                  .Ret<AnyBuffer>()
                  .Ret<AnyBuffer>()
@@ -185,6 +227,7 @@ DSV2_HANDLER(ChooseExperts, run,
                  .Attr<int>("top_groups")
                  .Attr<bool>("sigmoid")
                  .Attr<bool>("renormalise")
-                 .Attr<float>("scale"));
+                 .Attr<float>("scale")
+                 .Attr<int>("block_tokens"));
 
 }  // namespace dsv2

@@ -1,4 +1,4 @@
-"""`choose_experts` as one CUDA launch; cuda.cu has the tiling."""
+"""`choose_experts` in CUDA; cuda.cu has the tiling."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from dsv2_kernels.choose_experts.reference import Choice, Signature
 from dsv2_kernels.choose_experts.reference import examples as shared_examples
-from dsv2_kernels.cuda import AMPERE_OR_LATER, SKINNY_SIZES, custom_call, handler, refusal
+from dsv2_kernels.cuda import AMPERE_OR_LATER, SKINNY_SIZES, custom_call, dtype_flags, handler, refusal
 from dsv2_kernels.tokens import FEW, MANY
 from dsv2_platforms import Candidate, Target
 
@@ -23,16 +23,16 @@ OTHER_BYTES = 50 * 1024  # Of shared memory: chunks of the router, logits and pa
 def accepts(signature: Signature) -> str | None:
     if reason := refusal(signature.dtype, signature.max_tokens, MANY, width=signature.width):
         return reason
-    if signature.weight_dtype != "bfloat16":
-        return f"needs a bfloat16 router, not {signature.weight_dtype}"
+    if signature.weight_dtype != signature.dtype:
+        return f"needs a {signature.dtype} router, not {signature.weight_dtype}"
     if signature.experts > MOST_EXPERTS or max(signature.rule.top_k, signature.rule.groups) > LANES:
         return f"serves at most {MOST_EXPERTS} experts, {LANES} groups and {LANES} choices"
     return None
 
 
-def shared_memory(signature: Signature) -> int:
-    """Eight padded tokens and the norm's weight come on top of a fixed part."""
-    return (FEW + 1) * (signature.width + PADDING) * 2 + OTHER_BYTES
+def shared_memory(signature: Signature, block_tokens: int = 1) -> int:
+    """A block's padded tokens and the norm's weight come on top of a fixed part."""
+    return (block_tokens + 1) * (signature.width + PADDING) * 2 + OTHER_BYTES
 
 
 def examples(signature: Signature) -> list[tuple[Any, ...]]:
@@ -57,8 +57,11 @@ def run(
         jax.ShapeDtypeStruct(x.shape, x.dtype),
         jax.ShapeDtypeStruct((len(x), rule.top_k), jnp.int32),
         jax.ShapeDtypeStruct((len(x), rule.top_k), jnp.float32),
+        jax.ShapeDtypeStruct((len(x), signature.experts), jnp.float32),  # The logits, on a card with no clusters.
     ]
-    normed, ids, weights = handler(target, "ChooseExperts", results)(
+    room = target.device.shared_memory or 0
+    block_tokens = next((count for count in (FEW, 4, 2) if shared_memory(signature, count) <= room), 1)
+    normed, ids, weights, _ = handler(target, "ChooseExperts", results)(
         *jax.tree.leaves((x, weight, norm, bias, live)),
         norm=norm is not None,
         bias=signature.bias,
@@ -69,6 +72,7 @@ def run(
         sigmoid=rule.scoring == "sigmoid",
         renormalise=rule.renormalise,
         scale=np.float32(rule.scale),
+        block_tokens=np.int32(block_tokens),
     )
     return normed, ids, weights
 
@@ -88,4 +92,5 @@ CANDIDATE = Candidate(
         **SKINNY_SIZES,
     ),
     examples,
+    flags=dtype_flags,
 )

@@ -7,14 +7,23 @@ from typing import Any
 
 import jax
 
+from dsv2_kernels.cuda.weights import STEP
 from dsv2_kernels.tokens import FEW
 from dsv2_platforms import CustomCall, Requires, Sm, Target
 from dsv2_platforms.devices import attached
 
 AMPERE_OR_LATER = Requires(platforms=("cuda",), min_sm=Sm(8, 0))
-STEP = 32  # The columns that a warp multiplies at a time (skinny.cuh).
-TILE_ROWS = 16  # The weight rows that it multiplies.
+TILE_ROWS = 16  # The weight rows that a warp multiplies at a time (skinny.cuh).
 SKINNY_SIZES = {"FEW": FEW, "STEP": STEP}  # For every source that includes skinny.cuh.
+
+
+def dtype_flags(signature: Any) -> tuple[str, ...]:
+    """What makes `Elem` (common.cuh) the signature's dtype."""
+    return ("-DDSV2_FLOAT16",) if signature.dtype == "float16" else ()
+
+
+def needs_16_bits(dtype: str) -> str | None:
+    return None if dtype in ("bfloat16", "float16") else f"needs bfloat16 or float16, not {dtype}"
 
 
 def custom_call(source: Path, *symbols: str, **sizes: int) -> CustomCall:
@@ -37,11 +46,15 @@ def sms(target: Target) -> int:
 
 
 def refusal(dtype: str, max_tokens: int | None, token_limit: int, **widths: int) -> str | None:
-    """Why a bf16 kernel for few tokens cannot serve a call that sums over these widths, or None."""
-    if dtype != "bfloat16":
-        return f"needs bfloat16, not {dtype}"
+    """Why a kernel for few tokens cannot serve a call that sums over these widths, or None."""
+    if reason := needs_16_bits(dtype):
+        return reason
     if max_tokens is None or max_tokens > token_limit:
         return f"serves at most {token_limit} tokens"
+    return needs_whole_steps(**widths)
+
+
+def needs_whole_steps(**widths: int) -> str | None:
     for name, width in widths.items():
         if width % STEP:
             return f"needs {name} to be a multiple of {STEP}, not {width}"

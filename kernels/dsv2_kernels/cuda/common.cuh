@@ -1,15 +1,25 @@
-// Lanes, bf16 values and arithmetic, for every card. sm80.cuh, sm90.cuh and wgmma.cuh each add an instruction set.
+// Lanes, 16-bit values and arithmetic, for every card. sm80.cuh, sm90.cuh and wgmma.cuh each add an instruction set.
 #pragma once
 
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "launch.cuh"
 
 namespace dsv2 {
 
-using bf16 = __nv_bfloat16;
+// A library is built for one of the two 16-bit types. DSV2_ELEM is its name in PTX.
+#ifdef DSV2_FLOAT16
+using Elem = __half;
+#define DSV2_ELEM "f16"
+#else
+using Elem = __nv_bfloat16;
+#define DSV2_ELEM "bf16"
+#endif
+constexpr bool kFloat16 = std::is_same_v<Elem, __half>;
 
 constexpr unsigned kAllLanes = 0xffffffffu;
 
@@ -32,23 +42,41 @@ __device__ inline uint4 load16_if(bool wanted, const void* address) {
   return v;
 }
 
+// The pair's first value is its low half.
 __device__ inline float2 unpack(uint32_t pair) {
+  if constexpr (kFloat16) return __half22float2(reinterpret_cast<const __half2&>(pair));
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
 }
 
 __device__ inline uint32_t pack(float low, float high) {
   uint32_t pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  asm("cvt.rn." DSV2_ELEM "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
-// The sum of the squares of eight bf16 values.
+// Two e4m3 values. Before SM 8.9 their bits are moved into float16's places, and the code for NaN reads as 480.
+__device__ inline float2 unpack_fp8(uint16_t codes) {
+  uint32_t pair;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return __half22float2(reinterpret_cast<const __half2&>(pair));
+#else
+  pair = __byte_perm(codes, 0, 0x1404);
+  pair = (pair & 0x80008000) | (pair >> 1 & 0x3f803f80);
+  return __half22float2(__hmul2(reinterpret_cast<const __half2&>(pair), __float2half2_rn(256)));
+#endif
+}
+
+__device__ inline Elem to_elem(float x) { return Elem(x); }
+__device__ inline float to_float(Elem x) { return float(x); }
+
+// The sum of the squares of eight values.
 __device__ inline float squares(uint4 v) {
   auto two = [](uint32_t pair) { return unpack(pair).x * unpack(pair).x + unpack(pair).y * unpack(pair).y; };
   return two(v.x) + two(v.y) + two(v.z) + two(v.w);
 }
 
-// v * scale * weight for eight bf16 values, rounded once.
+// v * scale * weight for eight values, rounded once.
 __device__ inline uint4 scaled(uint4 v, float scale, uint4 weight) {
   auto two = [=](uint32_t a, uint32_t b) {
     return pack(unpack(a).x * scale * unpack(b).x, unpack(a).y * scale * unpack(b).y);
@@ -56,13 +84,21 @@ __device__ inline uint4 scaled(uint4 v, float scale, uint4 weight) {
   return {two(v.x, weight.x), two(v.y, weight.y), two(v.z, weight.z), two(v.w, weight.w)};
 }
 
-// a * b for eight bf16 values.
+// a * b + c for pairs.
+__device__ inline uint32_t fma2(uint32_t a, uint32_t b, uint32_t c = 0) {
+  asm("fma.rn." DSV2_ELEM "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// a * b for eight values.
 __device__ inline uint4 times(uint4 a, uint4 b) {
-  auto two = [](uint32_t a, uint32_t b) {
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0));
-    return a;
-  };
-  return {two(a.x, b.x), two(a.y, b.y), two(a.z, b.z), two(a.w, b.w)};
+  return {fma2(a.x, b.x), fma2(a.y, b.y), fma2(a.z, b.z), fma2(a.w, b.w)};
+}
+
+// The same byte of `low` and of `high`, which must be under 128, as a pair of 16-bit integers.
+__device__ inline uint32_t widen_bytes(uint32_t low, uint32_t high, int byte) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(0xc480 + 0x1111 * byte));
+  return low;
 }
 
 // Over each aligned run of kLanes lanes.

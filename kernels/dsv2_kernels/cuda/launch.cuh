@@ -6,6 +6,8 @@
 // symbol for XLA's record stage, which adds its kernels to the program's graph directly. That interface changes
 // between releases; under one that is not known here the symbol is absent, and XLA captures the stream instead.
 // A handler's second kernel gets two edges in the graph and does not start early: where that matters, make two calls.
+//
+// DSV2_SM and DSV2_SHARED_MEMORY come from the build. They describe the card, or the lesser one that it acts as.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -68,8 +70,7 @@ class Queue {
   Readers readers{false};  // Of the call's results, for its last kernel.
 
   static int sms() { return attribute(cudaDevAttrMultiProcessorCount); }
-  static unsigned shared_memory() { return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
-  static bool has_clusters() { return attribute(cudaDevAttrClusterLaunch); }
+  static bool has_clusters() { return DSV2_SM >= 90 && attribute(cudaDevAttrClusterLaunch); }
 
   template <typename... Parameters>
   ffi::Error launch(void (*kernel)(Parameters...), Shape shape, std::common_type_t<Parameters>... arguments) {
@@ -94,13 +95,13 @@ class Queue {
     return value;
   }
 
-  static bool overlaps() { return attribute(cudaDevAttrComputeCapabilityMajor) >= 9; }
+  static bool overlaps() { return DSV2_SM >= 90; }
 
   // Always the device's limit, so that launches of one kernel from several threads cannot lower it for each other.
   static ffi::Error allow_shared_memory(const void* function) {
     cudaFuncAttributes attributes;
     DSV2_TRY(check(cudaFuncGetAttributes(&attributes, function)));
-    int limit = int(shared_memory() - attributes.sharedSizeBytes);
+    int limit = int(DSV2_SHARED_MEMORY - attributes.sharedSizeBytes);
     return check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, limit));
   }
 
@@ -196,9 +197,11 @@ class Optionals {
  public:
   explicit Optionals(ffi::RemainingArgs operands) : operands_(operands) {}
 
+  ffi::AnyBuffer next_buffer() { return *operands_.get<ffi::AnyBuffer>(taken_++); }
+
   template <typename T>
   const T* next(bool present) {
-    return present ? data<T>(*operands_.get<ffi::AnyBuffer>(taken_++)) : nullptr;
+    return present ? data<T>(next_buffer()) : nullptr;
   }
 
  private:

@@ -18,7 +18,8 @@ __device__ inline void copy_async(uint32_t to, const void* from) {
 }
 
 // The same, or a copy of zeros that does not touch `from`. Data that is read `kOnce` is the first to leave L2.
-template <bool kOnce>
+// For other data, `kNextLineToo` brings the whole of its 256 bytes into L2.
+template <bool kOnce, bool kNextLineToo = false>
 __device__ inline void copy_async_or_zero(uint32_t to, const void* from, bool zero) {
   if constexpr (kOnce) {
     uint64_t policy;
@@ -28,6 +29,11 @@ __device__ inline void copy_async_or_zero(uint32_t to, const void* from, bool ze
         :
         : "r"(to), "l"(from), "r"(int{zero}), "l"(policy)
         : "memory");
+  } else if constexpr (kNextLineToo) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p; }"
+                 :
+                 : "r"(to), "l"(from), "r"(int{zero})
+                 : "memory");
   } else {
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
                  :
@@ -38,6 +44,14 @@ __device__ inline void copy_async_or_zero(uint32_t to, const void* from, bool ze
 
 // Waits for this thread's copies only. To read another thread's, follow it with a barrier that covers that thread.
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Copies can also be waited for in groups: `commit_copies` closes one, and all but the latest `kInFlight` then land.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kInFlight>
+__device__ inline void wait_for_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kInFlight) : "memory");
+}
 
 // A named barrier for 128 threads. Barrier 0 is __syncthreads().
 __device__ inline void sync_warpgroup(int barrier) { asm volatile("bar.sync %0, 128;" ::"r"(barrier) : "memory"); }
@@ -53,6 +67,7 @@ __device__ inline bool sync_warpgroup_and(int barrier, bool condition) {
 }
 
 // An mbarrier, which must lie in shared memory. `parity` names the phase that is waited for.
+// Every thread that has touched a buffer arrives for itself: racecheck does not follow one arrival for a whole warp.
 struct Barrier {
   uint64_t state;
 
@@ -70,11 +85,6 @@ struct Barrier {
                  :
                  : "r"(shared_address(this)), "r"(int{condition})
                  : "memory");
-  }
-
-  __device__ void arrive_as_warp() {
-    __syncwarp();
-    arrive_if(lane_index() == 0);
   }
 
   // Arrives once this thread's earlier `copy_async` calls have landed.
@@ -103,6 +113,13 @@ struct Barrier {
   }
 };
 
+__device__ inline void load_shared(uint32_t (&r)[4], uint32_t address) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(address)
+               : "memory");
+}
+
 // Four matrices of 8 x 8 values. Lane l names row l % 8 of matrix l / 8.
 __device__ inline void load_matrices(uint32_t (&r)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -118,10 +135,10 @@ __device__ inline void load_matrices_transposed(uint32_t (&r)[4], uint32_t addre
                : "memory");
 }
 
-// c[16, 8] += a[16, 16] b[16, 8] in bf16, with the fragments of PTX's mma.m16n8k16.
+// c[16, 8] += a[16, 16] b[16, 8], with the fragments of PTX's mma.m16n8k16.
 __device__ inline void mma(float4& c, uint4 a, uint2 b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
-      "%3};"
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." DSV2_ELEM "." DSV2_ELEM
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }

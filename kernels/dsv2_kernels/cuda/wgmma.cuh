@@ -1,4 +1,4 @@
-// Hopper's warpgroup instructions, which exist only on SM 9.0. Operands are bf16 and sums float32.
+// Hopper's warpgroup instructions, which exist only on SM 9.0. Operands are 16-bit and sums float32.
 #pragma once
 
 #include "sm90.cuh"
@@ -38,7 +38,8 @@ struct Wgmma;
 
 #define DSV2_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define DSV2_EIGHT(i) DSV2_FOUR(i), DSV2_FOUR(i + 4)
-#define DSV2_WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" DSV2_NAMES_##n "}, "
+#define DSV2_WGMMA(n) \
+  "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." DSV2_ELEM "." DSV2_ELEM " {" DSV2_NAMES_##n "}, "
 #define DSV2_WIDTH(n, first, second, third)                                            \
   template <>                                                                          \
   struct Wgmma<n> {                                                                    \

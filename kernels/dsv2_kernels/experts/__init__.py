@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from dsv2_kernels.experts import cuda, hopper, ragged_dot, xla
+from dsv2_kernels.experts import cuda, grouped, ragged_dot, xla
 from dsv2_kernels.experts.reference import SIGNATURES, Mlp, Signature, examples, reference
 from dsv2_kernels.quantised import Weight, formats_of
 from dsv2_kernels.tokens import FEW
@@ -16,7 +16,8 @@ OPERATION = Operation[Signature](
     signatures=SIGNATURES,
     candidates=(
         cuda.CANDIDATE,
-        hopper.CANDIDATE,
+        grouped.WGMMA_CANDIDATE,
+        grouped.MMA_CANDIDATE,
         Candidate("ragged_dot", ragged_dot.run, Requires(platforms=("tpu",)), ragged_dot.accepts),
         Candidate("xla", xla.run),
     ),

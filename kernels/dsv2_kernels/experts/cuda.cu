@@ -14,23 +14,22 @@ constexpr int kPrefetchBytes = 24 << 20;
 static_assert(kMostChoices == kTileTokens * PYTHON_MOST_CHOICES);
 
 struct Mlp {
-  const bf16 *gate, *up, *down;
+  Matrix gate, up, down;
   int width;
 };
 
 struct Mixture {
-  const bf16* x;
+  const Elem* x;
   const int* ids;
   const float* weights;
   Mlp routed, shared;
-  const bf16* residual;
-  bf16 *out, *activations;
+  const Elem* residual;
+  Elem *out, *activations;
   int tokens, top_k, experts, hidden, sms;
   Readers readers;
 
   __host__ __device__ int choices() const { return tokens * top_k; }
   __host__ __device__ int columns() const { return shared.width + choices() * routed.width; }
-  __device__ int64_t offset(int expert) const { return int64_t(expert) * routed.width * hidden; }
 };
 
 // One token's weight for one expert.
@@ -54,16 +53,16 @@ __device__ int tile_of_block(const Mixture& p) {
 // The shared MLP is known before the router has chosen. Only some blocks find room beside the kernels before, so the
 // first on each SM fetches for later ones too.
 __device__ void prefetch_shared(const Mixture& p) {
-  const int tile_bytes = 8 * p.hidden * sizeof(bf16), rows = min(p.shared.width, kPrefetchBytes / (2 * tile_bytes) * 8);
+  const int tile_bytes = 8 * bytes_of(p.hidden), rows = min(p.shared.width, kPrefetchBytes / (2 * tile_bytes) * 8);
 #pragma unroll 1
   for (int row = blockIdx.x * 8; row < rows; row += p.sms * 8) {
-    prefetch_gently(p.shared.gate + row * p.hidden, tile_bytes);
-    prefetch_gently(p.shared.up + row * p.hidden, tile_bytes);
+    prefetch_gently(p.shared.gate.row(row), tile_bytes);
+    prefetch_gently(p.shared.up.row(row), tile_bytes);
   }
 }
 
 template <int kWarps, int kSteps>
-__global__ void __launch_bounds__(kWarps * 32, 4) gate_up(const Mixture p) {
+__global__ void __launch_bounds__(kWarps * 32, kQuantised ? 3 : 4) gate_up(const Mixture p) {
   __shared__ Sums<kWarps> sums;
   auto& chunk = Chunk<kSteps>::of_warp();
   const int column = 8 * tile_of_block(p);
@@ -71,8 +70,7 @@ __global__ void __launch_bounds__(kWarps * 32, 4) gate_up(const Mixture p) {
   wait_for_inputs();
   let_next_start(p.readers);
 
-  int expert = -1;
-  int64_t offset = int64_t(column) * p.hidden;
+  int expert = -1, first_row = column;
   if (column >= p.shared.width) {
     const int choice = (column - p.shared.width) / p.routed.width, row = (column - p.shared.width) % p.routed.width;
     expert = p.ids[choice];
@@ -80,16 +78,16 @@ __global__ void __launch_bounds__(kWarps * 32, 4) gate_up(const Mixture p) {
 #pragma unroll 1
     for (int earlier = lane_index(); earlier < choice; earlier += 32) repeated |= p.ids[earlier] == expert;
     if (__any_sync(kAllLanes, repeated) || expert < 0 || expert >= p.experts) return;
-    offset = p.offset(expert) + row * p.hidden;
+    first_row = expert * p.routed.width + row;
   }
   const Mlp mlp = expert < 0 ? p.shared : p.routed;
-  const bf16* x_row = p.x + lane_row() * p.hidden;
+  const WeightTile rows = WeightTile::pair(mlp.gate, mlp.up, first_row);
+  const Elem* x_row = p.x + lane_row() * p.hidden;
 
   float4 sum = {};
 #pragma unroll 1
   for (int first = warp_index() * kSteps * kStep; first < p.hidden; first += kWarps * kSteps * kStep) {
-    chunk.fetch({mlp.gate + offset, mlp.up + offset, p.hidden}, first);
-    chunk.multiply(sum, x_row, lane_row() < p.tokens, first, p.hidden);
+    chunk.multiply(sum, x_row, lane_row() < p.tokens, first, p.hidden, chunk.fetch(rows, first));
   }
   const int row = result_row(), token = result_token();
   const bool has_result = row < 8 && token < p.tokens;
@@ -98,18 +96,17 @@ __global__ void __launch_bounds__(kWarps * 32, 4) gate_up(const Mixture p) {
   __syncthreads();
   if (!has_result) return;
   const float activation = silu(sums.total(row, token)) * sums.total(row + 8, token);
-  p.activations[token * p.columns() + column + row] = __float2bfloat16(weight == 0 ? 0 : weight * activation);
+  p.activations[token * p.columns() + column + row] = to_elem(weight == 0 ? 0 : weight * activation);
 }
 
 // A run of the activations' columns, and the block's 16 rows of the matrix that they meet.
-struct Segment {
-  const bf16* rows;
-  int column, width, expert;
+struct alignas(16) Segment {
+  int first_row, column, width, expert;
 };
 
 // Called by one warp. Returns how many segments there are: the shared MLP's, even if empty, and one for each expert.
 __device__ int list_segments(const Mixture& p, int first_row, Segment* segments) {
-  if (lane_index() == 0) segments[0] = {p.shared.down + first_row * p.shared.width, 0, p.shared.width, -1};
+  if (lane_index() == 0) segments[0] = {first_row, 0, p.shared.width, -1};
   int count = 1;
 #pragma unroll 1
   for (int base = 0; base < p.choices(); base += 32) {
@@ -121,8 +118,7 @@ __device__ int list_segments(const Mixture& p, int first_row, Segment* segments)
     const unsigned leaders = __ballot_sync(kAllLanes, leads);
     if (leads) {
       segments[count + __popc(leaders & ((1u << lane_index()) - 1))] = {
-          p.routed.down + p.offset(expert) + first_row * p.routed.width, p.shared.width + choice * p.routed.width,
-          p.routed.width, expert};
+          expert * p.hidden + first_row, p.shared.width + choice * p.routed.width, p.routed.width, expert};
     }
     count += __popc(leaders);
     __syncwarp();
@@ -139,7 +135,7 @@ __global__ void __launch_bounds__(kWarps * 32, 1) down(const Mixture p) {
   const int first_row = blockIdx.x * kTileRows;
 
   if (threadIdx.x == 0 && p.shared.width) {
-    prefetch(p.shared.down + first_row * p.shared.width, kTileRows * p.shared.width * sizeof(bf16));
+    prefetch(p.shared.down.row(first_row), kTileRows * bytes_of(p.shared.width));
   }
   wait_for_inputs();
   let_next_start(p.readers);
@@ -151,7 +147,7 @@ __global__ void __launch_bounds__(kWarps * 32, 1) down(const Mixture p) {
   __syncthreads();
   const int count = segment_count;
   const int at = result_token() * p.hidden + first_row + result_row();
-  const bf16 residual = p.residual && result_token() < p.tokens ? p.residual[at] : bf16{};
+  const Elem residual = p.residual && result_token() < p.tokens ? p.residual[at] : Elem{};
 
   // The warps take the chunks of all segments in turn.
   int index = 0, first = warp_index() * kColumns;
@@ -167,66 +163,68 @@ __global__ void __launch_bounds__(kWarps * 32, 1) down(const Mixture p) {
   };
   float4 sum = {};
   for (; find_chunk(); first += kWarps * kColumns) {
-    const bf16* x_row = p.activations + lane_row() * p.columns() + segment.column;
-    chunk.fetch(WeightTile::run(segment.rows, segment.width), first);
-    chunk.multiply(sum, x_row, lane_row() < p.tokens, first, segment.width);
+    const Elem* x_row = p.activations + lane_row() * p.columns() + segment.column;
+    const Matrix matrix = index ? p.routed.down : p.shared.down;
+    const auto scales = chunk.fetch(WeightTile::run(matrix, segment.first_row), first);
+    chunk.multiply(sum, x_row, lane_row() < p.tokens, first, segment.width, scales);
   }
   sums.put(sum);
   __syncthreads();
   if (result_token() < p.tokens) {
-    p.out[at] = __float2bfloat16(sums.total(result_row(), result_token()) + __bfloat162float(residual));
+    p.out[at] = to_elem(sums.total(result_row(), result_token()) + to_float(residual));
   }
 }
 
 using ffi::AnyBuffer;
 
-Mixture mixture(AnyBuffer ids, int experts, int hidden, int width, int shared_width) {
+Mixture mixture(const Queue& queue, AnyBuffer ids, int experts, int hidden, int width, int shared_width) {
   Mixture p{};
-  p.ids = data<int>(ids), p.tokens = size(ids, 0), p.top_k = size(ids, 1);
+  p.ids = data<int>(ids), p.tokens = size(ids, 0), p.top_k = size(ids, 1), p.readers = queue.readers;
   p.experts = experts, p.hidden = hidden, p.routed.width = width, p.shared.width = shared_width;
   return p;
 }
 
-ffi::Error run_gate_up(Queue queue, AnyBuffer x, AnyBuffer ids, AnyBuffer weights, AnyBuffer gate, AnyBuffer up,
-                       ffi::RemainingArgs operands, ffi::Result<AnyBuffer> activations, int shared_width) {
+// `operands` are gate and up, and then the shared ones.
+ffi::Error run_gate_up(Queue queue, AnyBuffer x, AnyBuffer ids, AnyBuffer weights, ffi::RemainingArgs operands,
+                       ffi::Result<AnyBuffer> activations, int experts, int shared_width) {
   Optionals rest(operands);
-  Mixture p = mixture(ids, size(gate, 0), size(gate, 2), size(gate, 1), shared_width);
-  p.x = data<bf16>(x), p.weights = data<float>(weights), p.activations = data<bf16>(activations);
-  p.routed.gate = data<bf16>(gate), p.routed.up = data<bf16>(up);
-  p.shared.gate = rest.next<bf16>(shared_width), p.shared.up = rest.next<bf16>(shared_width);
-  p.sms = Queue::sms(), p.readers = queue.readers;
-  return queue.launch(gate_up<8, 4>, {unsigned(p.columns() / 8), 8 * 32, 8 * sizeof(Chunk<4>)}, p);
+  const Matrix gate = Matrix::next(rest);
+  Mixture p = mixture(queue, ids, experts, gate.width, gate.rows / experts, shared_width);
+  p.x = data<Elem>(x), p.weights = data<float>(weights), p.activations = data<Elem>(activations), p.sms = Queue::sms();
+  p.routed.gate = gate, p.routed.up = Matrix::next(rest);
+  p.shared.gate = Matrix::next(rest, shared_width), p.shared.up = Matrix::next(rest, shared_width);
+  constexpr int kSteps = steps_for(4);
+  return queue.launch(gate_up<8, kSteps>, {unsigned(p.columns() / 8), 8 * 32, 8 * sizeof(Chunk<kSteps>)}, p);
 }
 
-ffi::Error run_down(Queue queue, AnyBuffer activations, AnyBuffer ids, AnyBuffer routed, ffi::RemainingArgs operands,
-                    ffi::Result<AnyBuffer> out, int shared_width, bool residual) {
+// `operands` are down, the shared one and the residual.
+ffi::Error run_down(Queue queue, AnyBuffer activations, AnyBuffer ids, ffi::RemainingArgs operands,
+                    ffi::Result<AnyBuffer> out, int experts, int shared_width, bool residual) {
   Optionals rest(operands);
-  Mixture p = mixture(ids, size(routed, 0), size(routed, 1), size(routed, 2), shared_width);
-  p.activations = data<bf16>(activations), p.routed.down = data<bf16>(routed), p.out = data<bf16>(out);
-  p.shared.down = rest.next<bf16>(shared_width), p.residual = rest.next<bf16>(residual);
-  p.readers = queue.readers;
-  const unsigned tiles = p.hidden / kTileRows;
+  const Matrix routed = Matrix::next(rest);
+  Mixture p = mixture(queue, ids, experts, size(*out, 1), routed.width, shared_width);
+  p.activations = data<Elem>(activations), p.routed.down = routed, p.out = data<Elem>(out);
+  p.shared.down = Matrix::next(rest, shared_width), p.residual = rest.next<Elem>(residual);
   // Blocks that start early go to whichever SMs are free first. Long chunks also keep two from sharing one.
-  if (has_room_for_long_chunks()) return queue.launch(down<16, 8>, {tiles, 16 * 32, 16 * sizeof(Chunk<8>)}, p);
-  return queue.launch(down<16, 4>, {tiles, 16 * 32, 16 * sizeof(Chunk<4>)}, p);
+  constexpr int kSteps = steps_for(kRoomForLongChunks ? 8 : 4);
+  return queue.launch(down<16, kSteps>, {unsigned(p.hidden / kTileRows), 16 * 32, 16 * sizeof(Chunk<kSteps>)}, p);
 }
 
 DSV2_HANDLER(FewExpertsGateUp, run_gate_up,
              .Arg<AnyBuffer>()      // x
                  .Arg<AnyBuffer>()  // ids
                  .Arg<AnyBuffer>()  // weights
-                 .Arg<AnyBuffer>()  // gate
-                 .Arg<AnyBuffer>()  // up
                  .RemainingArgs()
                  .Ret<AnyBuffer>()
+                 .Attr<int>("experts")
                  .Attr<int>("shared_width"));
 
 DSV2_HANDLER(FewExpertsDown, run_down,
              .Arg<AnyBuffer>()      // activations
                  .Arg<AnyBuffer>()  // ids
-                 .Arg<AnyBuffer>()  // down
                  .RemainingArgs()
                  .Ret<AnyBuffer>()
+                 .Attr<int>("experts")
                  .Attr<int>("shared_width")
                  .Attr<bool>("residual"));
 

@@ -7,8 +7,9 @@ import numpy as np
 from jaxtyping import Array
 
 from dsv2_kernels.cuda import AMPERE_OR_LATER, SKINNY_SIZES, custom_call, handler, refusal
+from dsv2_kernels.experts import loader
 from dsv2_kernels.experts.reference import Mlp, Signature
-from dsv2_kernels.quantised import needs_plain_weights
+from dsv2_kernels.quantised import Weight
 from dsv2_kernels.tokens import FEW
 from dsv2_platforms import Candidate, Target
 
@@ -16,10 +17,7 @@ MOST_CHOICES = 16  # For one token.
 
 
 def accepts(signature: Signature) -> str | None:
-    if reason := needs_plain_weights(signature.formats):
-        return reason
-    widths = {"hidden": signature.hidden, "width": signature.width, "shared_width": signature.shared_width}
-    if reason := refusal(signature.dtype, signature.max_tokens, FEW, **widths):
+    if reason := refusal(signature.dtype, signature.max_tokens, FEW) or loader.refusal(signature):
         return reason
     return f"serves at most {MOST_CHOICES} experts a token" if signature.top_k > MOST_CHOICES else None
 
@@ -30,22 +28,21 @@ def run(
     x: Array,
     ids: Array,
     weights: Array,
-    gate: Array,
-    up: Array,
-    down: Array,
+    gate: Weight,
+    up: Weight,
+    down: Weight,
     shared: Mlp | None,
     residual: Array | None,
 ) -> Array:
+    signature, shared, residual = loader.without_unlike_shared(signature, x, shared, residual)
     shared_gate, shared_up, shared_down = shared if shared and signature.shared_width else (None, None, None)
-    shared_width = np.int32(signature.shared_width)
+    sizes = {"experts": np.int32(len(gate)), "shared_width": np.int32(signature.shared_width)}
     columns = signature.shared_width + ids.size * signature.width
     activations = handler(target, "FewExpertsGateUp", jax.ShapeDtypeStruct((len(x), columns), x.dtype))(
-        *jax.tree.leaves((x, ids, weights, gate, up, shared_gate, shared_up)), shared_width=shared_width
+        *jax.tree.leaves((x, ids, weights, gate, up, shared_gate, shared_up)), **sizes
     )
     return handler(target, "FewExpertsDown", jax.ShapeDtypeStruct(x.shape, x.dtype))(
-        *jax.tree.leaves((activations, ids, down, shared_down, residual)),
-        shared_width=shared_width,
-        residual=signature.residual,
+        *jax.tree.leaves((activations, ids, down, shared_down, residual)), residual=signature.residual, **sizes
     )
 
 
@@ -61,4 +58,5 @@ CANDIDATE = Candidate(
         MOST_CHOICES=MOST_CHOICES,
         **SKINNY_SIZES,
     ),
+    flags=loader.flags,
 )

@@ -89,4 +89,7 @@ SIGNATURES = (
     Signature("bfloat16", 576, 384, 3, shared_width=384, residual=True),
     Signature("bfloat16", 576, 384, 3, shared_width=384, residual=True, max_tokens=FEW),
     Signature("bfloat16", 576, 384, 3, shared_width=384, residual=True, max_tokens=FEW, formats=(_AWQ,) * 6),
+    Signature("float16", 576, 384, 3, shared_width=384, residual=True, max_tokens=FEW),
+    Signature("bfloat16", 576, 384, 3, shared_width=576, max_tokens=FEW, formats=(Format("fp8", 64, 64),) * 6),
+    Signature("float16", 576, 384, 3, 384, max_tokens=FEW, formats=(Format("int8", 1, 32),) * 3 + (None,) * 3),
 )

@@ -13,7 +13,11 @@ OPERATION = Operation[Signature](
     "index_topk",
     reference=reference,
     examples=examples,
-    signatures=(Signature("bfloat16", 64, 128, 2048), Signature("bfloat16", 32, 128, 2048)),
+    signatures=(
+        Signature("bfloat16", 64, 128, 2048),
+        Signature("bfloat16", 32, 128, 2048),
+        Signature("float16", 32, 128, 256),
+    ),
     candidates=(CUDA, Candidate("xla", xla.run)),
     compare=compare,
 )

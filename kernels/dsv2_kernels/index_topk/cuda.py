@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
-from dsv2_kernels.cuda import AMPERE_OR_LATER, custom_call, handler, sms
+from dsv2_kernels.cuda import AMPERE_OR_LATER, custom_call, dtype_flags, handler, needs_16_bits, sms
 from dsv2_kernels.index_topk.reference import Signature, example, examples
 from dsv2_platforms import Candidate, Target
 
@@ -40,8 +40,8 @@ def _run(
 
 
 def _accepts(signature: Signature) -> str | None:
-    if signature.dtype != "bfloat16":
-        return f"it needs bfloat16, not {signature.dtype}"
+    if reason := needs_16_bits(signature.dtype):
+        return reason
     if signature.heads not in (32, 64) or signature.head_dim != _HEAD_DIM:
         return f"it needs 32 or 64 heads of width {_HEAD_DIM}, not {signature.heads} of width {signature.head_dim}"
     if signature.page_size % _STAGE_KEYS:
@@ -73,4 +73,5 @@ CUDA = Candidate(
         HEAD_DIM=_HEAD_DIM,
     ),
     examples=_examples,
+    flags=dtype_flags,
 )

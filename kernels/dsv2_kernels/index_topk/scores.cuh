@@ -15,7 +15,7 @@ namespace dsv2 {
 
 constexpr int kWarps = 4, kStageKeys = 64;
 constexpr int kStages = kWarps;  // Before the keys, each holds one query.
-constexpr int kKeyVectors = 16;  // A key or a head is 128 bf16 values.
+constexpr int kKeyVectors = 16;  // A key or a head is 128 values.
 constexpr int kSteps = 8;        // Of 16 values each.
 
 // 64 keys, or a query's heads, as two blocks of 64 columns with wgmma's 128-byte swizzle.

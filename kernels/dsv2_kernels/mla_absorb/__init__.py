@@ -17,6 +17,7 @@ OPERATION = Operation[Signature](
         Signature("bfloat16", 128, 64, 512, MANY),
         Signature("bfloat16", 192, 64, 512, FEW),  # GLM
         Signature("bfloat16", 0, 192, 192, FEW),  # The default model
+        Signature("float16", 128, 64, 512, FEW),
     ),
     candidates=(cuda.CANDIDATE, xla.CANDIDATE),
 )

@@ -13,20 +13,20 @@ constexpr int kStepRows = 16;
 static_assert(kBlockColumns == PYTHON_BLOCK_COLUMNS && (kWarps - 1) * 32 * 8 == PYTHON_WIDEST_LATENT);
 
 struct Absorption {
-  const bf16 *q, *kv, *norm, *kv_b;
+  const Elem *q, *kv, *norm, *kv_b;
   const float *cos, *sin;
   const int* slots;
-  bf16 *out, *pages;
+  Elem *out, *pages;
   int64_t capacity;  // The cache's slots.
   int tokens, heads, head_rows, nope, rope, latent;
   float eps;
   Readers readers;
 
-  __device__ const bf16* query(int token, int head) const { return q + (token * heads + head) * (nope + rope); }
-  __device__ bf16* absorbed(int token, int head) const { return out + (token * heads + head) * (latent + rope); }
+  __device__ const Elem* query(int token, int head) const { return q + (token * heads + head) * (nope + rope); }
+  __device__ Elem* absorbed(int token, int head) const { return out + (token * heads + head) * (latent + rope); }
 
   // By one warp.
-  __device__ void rotate(const bf16* from, bf16* to, int token, bool written) const {
+  __device__ void rotate(const Elem* from, Elem* to, int token, bool written) const {
 #pragma unroll 1
     for (int pair = lane_index(); pair < rope / 2; pair += 32) {
       const float2 v = unpack(reinterpret_cast<const uint32_t*>(from)[pair]);
@@ -38,7 +38,7 @@ struct Absorption {
 
 // kSteps * 16 divides nope.
 template <int kTokenTiles, int kSteps>
-__device__ void absorb(const Absorption& p, const bf16* keys_up, int head, int first_token) {
+__device__ void absorb(const Absorption& p, const Elem* keys_up, int head, int first_token) {
   const int column = blockIdx.x * kBlockColumns + warp_index() * kWarpColumns + 2 * lane_row();
   float4 sums[kTokenTiles] = {};
 #pragma unroll 1
@@ -54,7 +54,7 @@ __device__ void absorb(const Absorption& p, const bf16* keys_up, int head, int f
     }
 #pragma unroll
     for (int i = 0; i < kTokenTiles; ++i) {
-      const bf16* query = p.query(min(first_token + i * kTileTokens + lane_row(), p.tokens - 1), head) + first;
+      const Elem* query = p.query(min(first_token + i * kTileTokens + lane_row(), p.tokens - 1), head) + first;
 #pragma unroll
       for (int s = 0; s < kSteps; ++s) x[i][s] = *reinterpret_cast<const uint2*>(query + s * kStepRows);
     }
@@ -90,10 +90,10 @@ __device__ void rotate_queries(const Absorption& p, int head, int first_token, i
 
 // The block's last warp rotates the key; the others each norm a part of the latent.
 __device__ void write_row(const Absorption& p, int token) {
-  const bf16* from = p.kv + token * (p.latent + p.rope);
+  const Elem* from = p.kv + token * (p.latent + p.rope);
   const int64_t slot = p.slots[token];
   const bool written = 0 <= slot && slot < p.capacity;
-  bf16* to = p.pages + slot * (p.latent + p.rope);
+  Elem* to = p.pages + slot * (p.latent + p.rope);
   if (warp_index() == kWarps - 1) return p.rotate(from + p.latent, to + p.latent, token, written);
 
   const int mine = threadIdx.x * 8;
@@ -117,13 +117,13 @@ __global__ void __launch_bounds__(kWarps * 32, kTokenTiles* kSteps <= 8 ? 6 : 4)
   const int job = int(blockIdx.x) - p.latent / kBlockColumns, head = blockIdx.y;
   const int first_token = blockIdx.z * kTokenTiles * kTileTokens;
   const int tokens = min(kTokenTiles * kTileTokens, p.tokens - first_token);
-  const bf16* keys_up = p.kv_b + int64_t(head) * p.head_rows * p.latent;
+  const Elem* keys_up = p.kv_b + int64_t(head) * p.head_rows * p.latent;
 
   let_next_start(p.readers);
   if (job < 0 && p.nope && threadIdx.x == 0 && blockIdx.z == 0) {
-    prefetch(keys_up + blockIdx.x * p.nope * kBlockColumns, p.nope * kBlockColumns * sizeof(bf16));
+    prefetch(keys_up + blockIdx.x * p.nope * kBlockColumns, p.nope * kBlockColumns * sizeof(Elem));
   }
-  if (job == 1 && head == 0 && threadIdx.x == 0) prefetch(p.norm, p.latent * sizeof(bf16));
+  if (job == 1 && head == 0 && threadIdx.x == 0) prefetch(p.norm, p.latent * sizeof(Elem));
   wait_for_inputs();
 
   if (job < 0) {
@@ -140,8 +140,8 @@ using ffi::AnyBuffer;
 
 ffi::Error run(Queue queue, AnyBuffer q, AnyBuffer kv, AnyBuffer norm, AnyBuffer kv_b, AnyBuffer cos, AnyBuffer sin,
                AnyBuffer, AnyBuffer slots, ffi::Result<AnyBuffer> out, ffi::Result<AnyBuffer> pages, float eps) {
-  Absorption p{data<bf16>(q),    data<bf16>(kv),   data<bf16>(norm), data<bf16>(kv_b), data<float>(cos),
-               data<float>(sin), data<int>(slots), data<bf16>(out),  data<bf16>(pages)};
+  Absorption p{data<Elem>(q),    data<Elem>(kv),   data<Elem>(norm), data<Elem>(kv_b), data<float>(cos),
+               data<float>(sin), data<int>(slots), data<Elem>(out),  data<Elem>(pages)};
   p.capacity = int64_t(size(*pages, 0)) * size(*pages, 1);
   p.tokens = size(q, 0), p.heads = size(q, 1), p.head_rows = size(kv_b, 0) / p.heads;
   p.rope = 2 * size(cos, 1), p.nope = size(q, 2) - p.rope, p.latent = size(norm, 0);

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from dsv2_kernels.cuda import AMPERE_OR_LATER, SKINNY_SIZES, custom_call, handler, refusal
+from dsv2_kernels.cuda import AMPERE_OR_LATER, SKINNY_SIZES, custom_call, dtype_flags, handler, refusal
 from dsv2_kernels.mla_absorb.reference import Absorbed, Signature
 from dsv2_kernels.tokens import MANY
 from dsv2_platforms import Candidate, Target
@@ -48,4 +48,5 @@ CANDIDATE = Candidate(
         WIDEST_LATENT=WIDEST_LATENT,
         **SKINNY_SIZES,
     ),
+    flags=dtype_flags,
 )

@@ -19,6 +19,7 @@ OPERATION = Operation[Signature](
         Signature("bfloat16", heads=128, latent=512, rope=64, page_size=64, scale=0.1352337789),  # V3
         Signature("bfloat16", heads=20, latent=512, rope=64, page_size=64, scale=0.0625),  # GLM-4.7-Flash
         Signature("bfloat16", heads=9, latent=192, rope=192, page_size=64, scale=192**-0.5),  # The default model
+        Signature("float16", heads=20, latent=512, rope=64, page_size=64, scale=0.0625),
     ),
     candidates=(WGMMA.candidate(cuda_examples), MMA.candidate(cuda_examples), PALLAS_TPU, XLA),
 )

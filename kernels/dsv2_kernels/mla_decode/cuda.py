@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from dsv2_kernels.cuda import custom_call, handler, sms
+from dsv2_kernels.cuda import custom_call, dtype_flags, handler, needs_16_bits, sms
 from dsv2_kernels.mla_decode.reference import Signature
 from dsv2_platforms import Candidate, CustomCall, Requires, Sm, Target
 
@@ -46,8 +46,8 @@ class Kernel:
         )
 
     def accepts(self, signature: Signature) -> str | None:
-        if signature.dtype != "bfloat16":
-            return f"needs bfloat16, not {signature.dtype}"
+        if reason := needs_16_bits(signature.dtype):
+            return reason
         if (signature.latent, signature.rope) not in self.widths:
             built = " or ".join(f"{latent}+{rope}" for latent, rope in self.widths)
             return f"needs cache rows of {built} values, not {signature.latent}+{signature.rope}"
@@ -102,7 +102,14 @@ class Kernel:
 
     def candidate(self, examples: Callable[[Signature], Sequence[tuple[Any, ...]]]) -> Candidate[Signature]:
         return Candidate(
-            f"cuda_{self.name}", self.run, self.requires, self.accepts, self.shared_memory, self.custom_call, examples
+            f"cuda_{self.name}",
+            self.run,
+            self.requires,
+            self.accepts,
+            self.shared_memory,
+            self.custom_call,
+            examples,
+            dtype_flags,
         )
 
 

@@ -29,9 +29,9 @@ struct Ring {
   Message message[kMaxStages];
   Barrier full[kMaxStages], empty[kMaxStages];
 
-  __device__ void init(int stage, int consumer_warps) {
+  __device__ void init(int stage, int consumers) {
     full[stage].init(kProducers + 1);  // Every thread's copies, and the message.
-    empty[stage].init(consumer_warps);
+    empty[stage].init(consumers);
   }
 };
 
@@ -52,9 +52,9 @@ __device__ inline uint32_t chunk_offset(int row, int chunk) {
 
 // Eight neighbouring threads copy one row, 128 bytes at a time; `index` is -1 for a row of zeros.
 template <class Tiling, bool kOnce>
-__device__ inline void copy_row(uint32_t stage, int row, const bf16* array, int index) {
+__device__ inline void copy_row(uint32_t stage, int row, const Elem* array, int index) {
   const int chunk = threadIdx.x % 8;
-  const bf16* source = array + uint64_t{unsigned(max(index, 0))} * Tiling::kWidth + 8 * chunk;
+  const Elem* source = array + uint64_t{unsigned(max(index, 0))} * Tiling::kWidth + 8 * chunk;
   const uint32_t destination = stage + chunk_offset<Tiling::kRows>(row, chunk);
 #pragma unroll
   for (int block = 0; block < Tiling::kWidth / 64; ++block) {

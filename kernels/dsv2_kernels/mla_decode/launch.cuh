@@ -22,7 +22,7 @@ ffi::Error launch_attention(Queue& queue, void (*kernel)(Problem), unsigned thre
 inline Problem with_results(Readers readers, Input out, Input part_out, Input part_lse, Input sharing) {
   Problem p{};
   p.readers = readers;
-  p.out = data<bf16>(out);
+  p.out = data<Elem>(out);
   p.part_out = data<float>(part_out);
   p.part_lse = data<float>(part_lse);
   p.sharing = data<Sharing>(sharing);
@@ -39,8 +39,8 @@ ffi::Error attend(Queue queue, Input q, Input pages, Input table, ffi::Remaining
                   Output part_out, Output part_lse, Output sharing, float scale, int32_t stages, bool split) {
   const bool paged = !lengths.empty();
   Problem p = with_results(queue.readers, *out, *part_out, *part_lse, *sharing);
-  p.q = data<bf16>(q);
-  p.pages = data<bf16>(pages);
+  p.q = data<Elem>(q);
+  p.pages = data<Elem>(pages);
   p.table = data<int>(table);
   p.lengths = Optionals(lengths).next<int>(paged);
   p.table_width = size(table, 1);

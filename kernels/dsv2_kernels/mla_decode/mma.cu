@@ -59,7 +59,7 @@ __device__ void consume(const Problem& p, NarrowShared& shared, uint32_t buffers
       if (message.kind == Message::kQueries) {
 #pragma unroll
         for (int step = 0; step < kKeySteps; ++step) load_matrices(q[step], stage + query_offset + step * 32 * 128);
-        shared.ring.empty[cursor.stage].arrive_as_warp();
+        shared.ring.empty[cursor.stage].arrive();
       }
       if (message.finished.sequence >= 0) {
         const float2 inverse = softmax.finish(p, message.finished, first_head, warp == 0);
@@ -114,7 +114,7 @@ __device__ void consume(const Problem& p, NarrowShared& shared, uint32_t buffers
         mma(o + 8 * step + 4, weights[half], values + 2);
       }
     }
-    shared.ring.empty[cursor.stage].arrive_as_warp();
+    shared.ring.empty[cursor.stage].arrive();
   }
 }
 
@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(256) attend_narrow(const __grid_constant__ Pro
   NarrowShared& shared = memory[0];
   const uint32_t buffers = shared_address(memory + 1);
   const int warp = uniform_warp_index();
-  if (threadIdx.x < p.stages) shared.ring.init(threadIdx.x, 4);
+  if (threadIdx.x < p.stages) shared.ring.init(threadIdx.x, 128);
   __syncthreads();
 
   if (warp >= 4) return feed<Tiling>(p, shared.ring, buffers, p.stages);

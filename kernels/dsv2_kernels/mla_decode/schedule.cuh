@@ -18,11 +18,11 @@ struct alignas(16) Sharing {
 static_assert(sizeof(Sharing) == 4 * PYTHON_SHARING_WORDS);
 
 struct Problem {
-  const bf16* q;       // [batch, heads, width]
-  const bf16* pages;   // [page_count << page_shift, width]
+  const Elem* q;       // [batch, heads, width]
+  const Elem* pages;   // [page_count << page_shift, width]
   const int* table;    // [batch, table_width]
   const int* lengths;  // [batch], or null if every sequence fills its row of the table
-  bf16* out;           // [batch, heads, latent]
+  Elem* out;           // [batch, heads, latent]
   float* part_out;     // [2 * workers, heads, latent]: results over a part of a sequence
   float* part_lse;     // [2 * workers, heads], in base 2
   Sharing* sharing;    // [2 * workers]

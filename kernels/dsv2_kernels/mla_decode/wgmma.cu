@@ -79,7 +79,6 @@ __device__ void start_values(WideShared& shared, int stage, float (&o)[32]) {
 __device__ void score_tiles(const Problem& p, WideShared& shared, Cursor& cursor, const uint32_t (&q)[kHeldSteps][4],
                             Softmax& softmax, float (&o)[32]) {
   Ring& ring = shared.ring;
-  const bool leader = threadIdx.x % 128 == 0;
   while (ring.full[cursor.stage].wait(cursor.parity), ring.message[cursor.stage].kind == Message::kRows) {
     float s[32];
     fence_async_proxy();
@@ -108,18 +107,18 @@ __device__ void score_tiles(const Problem& p, WideShared& shared, Cursor& cursor
       wgmma_begin(o, next);
       start_values(shared, stage, o);
       start_scores(shared, cursor.stage, q, next);
-      shared.scored[stage].arrive_if(leader);
+      shared.scored[stage].arrive();
       wgmma_finish(o, next);
 #pragma unroll
       for (int i = 0; i < 32; ++i) s[i] = next[i];
-      ring.empty[stage].arrive_as_warp();
+      ring.empty[stage].arrive();
     }
 
     wgmma_begin(o);
     start_values(shared, stage, o);
-    shared.scored[stage].arrive_if(leader);
+    shared.scored[stage].arrive();
     wgmma_finish(o);
-    ring.empty[stage].arrive_as_warp();
+    ring.empty[stage].arrive();
   }
 }
 
@@ -158,12 +157,11 @@ __device__ void score(const Problem& p, WideShared& shared, int warp) {
     take_queries(shared, cursor.stage, q);  // After the last segment these are stale rows, and go unused.
     if (boundary.finished.part == kWhole) {
       stage_output(shared_address(shared.stages[cursor.stage]), kSummerColumns, o, inverse);
-      sync_scorers();
     }
-    shared.scored[cursor.stage].arrive_if(threadIdx.x % 128 == 0);
+    shared.scored[cursor.stage].arrive();
     if (boundary.finished.part != kWhole) store_part(p, boundary.finished.part, first_head, kSummerColumns, o, inverse);
     if (boundary.kind == Message::kEnd) return;
-    shared.ring.empty[cursor.stage].arrive_as_warp();
+    shared.ring.empty[cursor.stage].arrive();
     cursor.advance(kStages);
     softmax = {};
 #pragma unroll
@@ -187,13 +185,13 @@ __device__ void sum_values(const Problem& p, WideShared& shared, int warp) {
         stage_output(stage, 0, o, factor);
         __syncwarp();
         if (lane_index() < min(16, p.heads - first_head)) {
-          bf16* row = p.out + (int64_t{sequence} * p.heads + first_head + lane_index()) * Wide::kLatent;
+          Elem* row = p.out + (int64_t{sequence} * p.heads + first_head + lane_index()) * Wide::kLatent;
           store_bytes(row, stage + (16 * warp + lane_index()) * kOutputPitch, 2 * Wide::kLatent);
           commit_stores();
         }
         wait_for_stores_to_read();
       }
-      shared.ring.empty[cursor.stage].arrive_as_warp();
+      shared.ring.empty[cursor.stage].arrive();
       if (part != kWhole) store_part(p, part, first_head, 0, o, factor);
       if (message.kind == Message::kEnd) return;
 #pragma unroll
@@ -210,7 +208,7 @@ __device__ void sum_values(const Problem& p, WideShared& shared, int warp) {
       wgmma<192, true>(o + 128, weights.columns(step), rows.columns(256 / 16).rows(step));
     }
     wgmma_finish(o);
-    shared.ring.empty[cursor.stage].arrive_as_warp();
+    shared.ring.empty[cursor.stage].arrive();
   }
 }
 
@@ -220,8 +218,8 @@ __global__ void __launch_bounds__(384, 1) attend_wide(const __grid_constant__ Pr
   WideShared& shared = memory[0];
   const int warp = uniform_warp_index();
   if (threadIdx.x < kStages) {
-    shared.ring.init(threadIdx.x, 8);
-    shared.scored[threadIdx.x].init(1);
+    shared.ring.init(threadIdx.x, 2 * 128);
+    shared.scored[threadIdx.x].init(128);
   }
   __syncthreads();
   wait_for_inputs();

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from dsv2_kernels.mla_prefill import cudnn, xla
+from dsv2_kernels.mla_prefill import cudnn, mma, xla
 from dsv2_kernels.mla_prefill.mask import mask_shape, pack_mask
 from dsv2_kernels.mla_prefill.merge import merge_attention, quantise_output
 from dsv2_kernels.mla_prefill.mosaic_gpu import MOSAIC_GPU
@@ -45,10 +45,12 @@ OPERATION = Operation[Signature](
         Signature("bfloat16", 256, 256, 256**-0.5),  # GLM
         Signature("bfloat16", 256, 256, 256**-0.5, masked=True),
         Signature("bfloat16", 192, 64, 192**-0.5),  # The default model
+        Signature("float16", 192, 128, 0.1147213868),
     ),
     candidates=(
         MOSAIC_GPU,
         Candidate("cudnn", cudnn.run, Requires(platforms=("cuda",), min_sm=Sm(9, 0), tools=("cudnn",)), cudnn.accepts),
+        mma.CANDIDATE,
         PALLAS_TPU,
         Candidate("xla", xla.run),
     ),

@@ -1,6 +1,7 @@
 """The specification of `mla_prefill`, and the inputs on which candidates are held to it."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -63,28 +64,38 @@ def compare(signature: Signature, arrays: tuple[Any, ...], got: Attended, want: 
     return None
 
 
-def examples(signature: Signature) -> list[tuple[Any, ...]]:
-    rng = np.random.default_rng(0)
-    tokens, keys, heads = 540, 540 if signature.lone else 600, 2
+def example(
+    signature: Signature,
+    rng: np.random.Generator,
+    sizes: tuple[int, int, int],
+    query_lens: list[int],
+    key_starts: list[int],
+    key_lens: list[int],
+    offsets: list[int],
+) -> tuple[Any, ...]:
+    """Random arrays around the given spans. `sizes` are the rows of the queries, those of the keys, and the heads."""
+    tokens, keys, heads = sizes
 
     def normal(rows: int, width: int) -> np.ndarray:
         return rng.standard_normal((rows, heads, width), np.float32).astype(jnp.dtype(signature.dtype))
 
-    def example(query_lens: list[int], key_starts: list[int], key_lens: list[int], offsets: list[int]) -> tuple:
-        query_starts = np.cumsum(query_lens) - query_lens
-        spans = Spans(*np.array([query_starts, query_lens, key_starts, key_lens, offsets], np.int32))
-        mask = None
-        if signature.masked:
-            mask = rng.integers(-(2**31), 2**31, mask_shape(len(query_lens), tokens, keys), np.int32)
-            mask[:, :128, 4:8] = mask[:, 256:, :4] = mask[:, 5] = 0  # Empty tiles, and a row with no key.
-        q, k = normal(tokens, signature.key_width), normal(keys, signature.key_width)
-        return q, k, normal(keys, signature.value_width), spans, mask
+    query_starts = np.cumsum(query_lens) - query_lens
+    spans = Spans(*np.array([query_starts, query_lens, key_starts, key_lens, offsets], np.int32))
+    mask = None
+    if signature.masked:
+        mask = rng.integers(-(2**31), 2**31, mask_shape(len(query_lens), tokens, keys), np.int32)
+        mask[:, :128, 4:8] = mask[:, 256:, :4] = mask[:, 5] = 0  # Empty tiles, and a row with no key.
+    q, k = normal(tokens, signature.key_width), normal(keys, signature.key_width)
+    return q, k, normal(keys, signature.value_width), spans, mask
 
+
+def examples(signature: Signature) -> list[tuple[Any, ...]]:
+    draw = partial(example, signature, np.random.default_rng(0), (540, 540 if signature.lone else 600, 2))
     if signature.lone:
-        return [example([length], [0], [length], [0]) for length in (tokens, 259)]
+        return [draw([length], [0], [length], [0]) for length in (540, 259)]
     return [
         # Prompts without context, then padding.
-        example([65, 0, 300, 1], [0, 65, 65, 365], [65, 0, 300, 1], [0, 0, 0, 0]),
+        draw([65, 0, 300, 1], [0, 65, 65, 365], [65, 0, 300, 1], [0, 0, 0, 0]),
         # Context that is partly causal, absent, wholly visible, and out of the first rows' reach.
-        example([130, 63, 128, 219], [3, 0, 411, 290], [400, 0, 189, 100], [270, 0, 189, -20]),
+        draw([130, 63, 128, 219], [3, 0, 411, 290], [400, 0, 189, 100], [270, 0, 189, -20]),
     ]

@@ -12,6 +12,7 @@ from dsv2_kernels.quantised import Format, Weight, formats_of
 from dsv2_kernels.tokens import FEW, MANY, token_class
 from dsv2_platforms import Error, Operation
 
+_INT4 = Format("int4", 1, 32, "bfloat16", zeros=True)
 OPERATION = Operation[Signature](
     "project",
     reference=reference,
@@ -24,6 +25,10 @@ OPERATION = Operation[Signature](
         Signature("bfloat16", "bfloat16", 7168, 2, 1e-6, True, False, FEW),  # V3: dense gate and up
         Signature("bfloat16", "bfloat16", 576, 1, None, False, True, MANY),  # The default model: attention's output
         Signature("bfloat16", "bfloat16", 2048, 2, 1e-6, False, False, FEW, (Format("fp8", 64, 128), None)),
+        Signature("float16", "float16", 2048, 2, 1e-6, False, False, FEW),
+        Signature("bfloat16", "bfloat16", 1536, 2, 1e-6, False, False, FEW, (Format("fp8", 64, 128),) * 2),
+        Signature("bfloat16", "bfloat16", 2048, 2, 1e-6, True, False, FEW, (_INT4,) * 2),
+        Signature("float16", "float16", 10944, 1, None, False, True, FEW, (Format("int8", 1, 64, "float16"),)),
     ),
     candidates=(cuda.CANDIDATE, xla.CANDIDATE),
 )

@@ -9,10 +9,9 @@ constexpr int kMostWeights = 4;
 static_assert(kMostWeights == PYTHON_MOST_WEIGHTS && kTileRows == PYTHON_TILE_ROWS);
 
 struct Projection {
-  const bf16 *x, *norm, *residual;
-  const bf16* weights[kMostWeights];
+  const Elem *x, *norm, *residual;
+  Matrix weights[kMostWeights];
   void* outputs[kMostWeights];
-  int rows[kMostWeights];
   int tokens, width;
   float eps;
   bool gated, float_output;
@@ -26,55 +25,78 @@ struct Tile {
   int first_row, rows;  // `rows` counts all of the matrix's.
 
   __device__ Tile(const Projection& p, int index) {
-    const bf16* matrix = p.weights[0];
-    output = p.outputs[0], rows = p.rows[0];
+    Matrix matrix = p.weights[0];
+    output = p.outputs[0], rows = matrix.rows;
     if (p.gated) {
       first_row = index * 8;
-      const int64_t offset = int64_t(first_row) * p.width;
-      weights = {matrix + offset, p.weights[1] + offset, p.width, rows - first_row, rows - first_row};
+      weights = WeightTile::pair(matrix, p.weights[1], first_row, rows - first_row);
       return;
     }
 #pragma unroll
     for (int i = 1; i < kMostWeights; ++i) {
       if (index * kTileRows >= rows) {
         index -= ceil_div(rows, kTileRows);
-        matrix = p.weights[i], output = p.outputs[i], rows = p.rows[i];
+        matrix = p.weights[i], output = p.outputs[i], rows = matrix.rows;
       }
     }
     first_row = index * kTileRows;
-    weights = WeightTile::run(matrix + int64_t(first_row) * p.width, p.width, rows - first_row);
+    weights = WeightTile::run(matrix, first_row, rows - first_row);
   }
 };
 
+// In float16, x times the norm's weight may leave the type's range. So each token's part of a chunk is scaled to a size
+// near 1, and the product is scaled back. Returns the sum of this lane's squares.
+template <class Chunk>
+__device__ float multiply_within_range(const Chunk& chunk, float4& sum, typename Chunk::Vectors& x,
+                                       const typename Chunk::Vectors& norm, const typename Chunk::Scales& scales) {
+  float square = 0;
+#pragma unroll
+  for (const uint4& vector : x) square += squares(vector);
+  const float mean = warp_sum<4>(square) / Chunk::kColumns + 1e-30f, scale = rsqrtf(mean), size = mean * scale;
+#pragma unroll
+  for (int i = 0; i < Chunk::kColumns / 32; ++i) x[i] = scaled(x[i], scale, norm[i]);
+  const float even = __shfl_sync(kAllLanes, size, 4 * lane_token());
+  const float odd = __shfl_sync(kAllLanes, size, 4 * lane_token() + 4);
+  float4 part = {};
+  wait_for_warps_copies();
+  chunk.multiply(part, x, scales);
+  sum = {sum.x + even * part.x, sum.y + odd * part.y, sum.z + even * part.z, sum.w + odd * part.w};
+  return square;
+}
+
 template <bool kNorm, int kWarps, int kSteps>
-__global__ void __launch_bounds__(kWarps * 32, 128 / (kWarps * kSteps)) project(const __grid_constant__ Projection p) {
+__global__ void __launch_bounds__(kWarps * 32, 128 / (kWarps * kSteps * kOctets))
+    project(const __grid_constant__ Projection p) {
   __shared__ Sums<kWarps> sums;
   __shared__ float square_sums[kWarps][kTileTokens];
 
   const Tile tile(p, blockIdx.x);
   auto& chunk = Chunk<kSteps>::of_warp();
-  const bf16* x_row = p.x + lane_row() * p.width;
+  const Elem* x_row = p.x + lane_row() * p.width;
   const int row = result_row(), token = result_token(), at = token * tile.rows + tile.first_row + row;
   const bool has_result = token < p.tokens && tile.first_row + row < tile.rows && !(p.gated && row >= 8);
   wait_for_inputs();
   let_next_start(p.readers);
 
-  const bf16 residual = has_result && p.residual ? p.residual[at] : bf16{};
+  const Elem residual = has_result && p.residual ? p.residual[at] : Elem{};
   float4 sum = {};
   float square = 0;
 #pragma unroll 1
   for (int first = warp_index() * kSteps * kStep; first < p.width; first += kWarps * kSteps * kStep) {
-    chunk.fetch(tile.weights, first);
-    uint4 x[kSteps], norm[kSteps];
+    const auto scales = chunk.fetch(tile.weights, first);
+    typename Chunk<kSteps>::Vectors x, norm;
     chunk.load_beside(x, x_row, lane_row() < p.tokens, first, p.width);
     if constexpr (kNorm) chunk.load_beside(norm, p.norm, lane_row() < p.tokens, first, p.width);
     issue_loads();
-    if constexpr (kNorm) {
+    if constexpr (kNorm && kFloat16) {
+      square += multiply_within_range(chunk, sum, x, norm, scales);
+      continue;
+    } else if constexpr (kNorm) {
 #pragma unroll
-      for (int s = 0; s < kSteps; ++s) square += squares(x[s]), x[s] = times(x[s], norm[s]);
+      for (int i = 0; i < kSteps * kOctets; ++i) square += squares(x[i]), x[i] = times(x[i], norm[i]);
     }
     wait_for_warps_copies();
-    chunk.multiply(sum, x);
+    chunk.multiply(sum, x, scales);
   }
   sums.put(sum);
   if constexpr (kNorm) {
@@ -93,16 +115,17 @@ __global__ void __launch_bounds__(kWarps * 32, 128 / (kWarps * kSteps)) project(
   }
   float result = scale * sums.total(row, token);
   if (p.gated) result = silu(result) * scale * sums.total(row + 8, token);
-  result += __bfloat162float(residual);
+  result += to_float(residual);
   if (p.float_output) {
     static_cast<float*>(tile.output)[at] = result;
   } else {
-    static_cast<bf16*>(tile.output)[at] = __float2bfloat16(result);
+    static_cast<Elem*>(tile.output)[at] = to_elem(result);
   }
 }
 
-template <bool kNorm, int kWarps, int kSteps>
+template <bool kNorm, int kWarps, int kPlainSteps>
 ffi::Error launch(Queue& queue, const Projection& p, unsigned tiles) {
+  constexpr int kSteps = steps_for(kPlainSteps);
   return queue.launch(project<kNorm, kWarps, kSteps>, {tiles, kWarps * 32, kWarps * sizeof(Chunk<kSteps>)}, p);
 }
 
@@ -111,21 +134,21 @@ using ffi::AnyBuffer;
 ffi::Error run(Queue queue, AnyBuffer x, ffi::RemainingArgs operands, ffi::RemainingRets results, bool norm, float eps,
                bool gated, bool residual, bool many_tiles) {
   Optionals rest(operands);
-  Projection p{data<bf16>(x), rest.next<bf16>(norm), rest.next<bf16>(residual)};
+  Projection p{data<Elem>(x), rest.next<Elem>(norm), rest.next<Elem>(residual)};
   int tiles = 0;
   for (size_t i = 0; i < results.size(); ++i) {
     const AnyBuffer output = **results.get<AnyBuffer>(i);
-    p.weights[i] = rest.next<bf16>(true), p.outputs[i] = output.untyped_data(), p.rows[i] = size(output, 1);
+    p.weights[i] = Matrix::next(rest), p.outputs[i] = output.untyped_data();
     p.float_output = output.element_type() == ffi::F32;
-    tiles += ceil_div(p.rows[i], gated ? 8 : kTileRows);
+    tiles += ceil_div(p.weights[i].rows, gated ? 8 : kTileRows);
   }
-  if (gated) p.weights[1] = rest.next<bf16>(true);
+  if (gated) p.weights[1] = Matrix::next(rest);
   p.tokens = size(x, 0), p.width = size(x, 1), p.eps = eps, p.gated = gated, p.readers = queue.readers;
 
   // Small blocks leave room for the next kernel to start. But where an SM gets only one, that has to keep it busy.
   if (norm) return launch<true, 8, 4>(queue, p, tiles);
   if (many_tiles) return launch<false, 8, 4>(queue, p, tiles);
-  if (p.width > 4096 && has_room_for_long_chunks()) return launch<false, 16, 8>(queue, p, tiles);
+  if (p.width > 4096 && (kQuantised || kRoomForLongChunks)) return launch<false, 16, 8>(queue, p, tiles);
   return launch<false, 8, 8>(queue, p, tiles);
 }
 

@@ -6,9 +6,10 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from dsv2_kernels.cuda import AMPERE_OR_LATER, SKINNY_SIZES, TILE_ROWS, custom_call, handler, refusal, sms
+from dsv2_kernels.cuda import AMPERE_OR_LATER, SKINNY_SIZES, TILE_ROWS, custom_call, dtype_flags, handler, refusal, sms
+from dsv2_kernels.cuda.weights import loader_flags, loader_refusal
 from dsv2_kernels.project.reference import Signature
-from dsv2_kernels.quantised import needs_plain_weights
+from dsv2_kernels.quantised import Weight
 from dsv2_kernels.tokens import FEW
 from dsv2_platforms import Candidate, Target
 
@@ -16,20 +17,24 @@ MOST_WEIGHTS = 4
 
 
 def accepts(signature: Signature) -> str | None:
-    if reason := needs_plain_weights(signature.formats):
+    if reason := loader_refusal(signature.formats or (), signature.width):
         return reason
     if reason := refusal(signature.dtype, signature.max_tokens, FEW, width=signature.width):
         return reason
-    if signature.out_dtype not in ("bfloat16", "float32"):
-        return f"writes bfloat16 or float32, not {signature.out_dtype}"
+    if signature.out_dtype not in (signature.dtype, "float32"):
+        return f"writes {signature.dtype} or float32, not {signature.out_dtype}"
     return f"takes at most {MOST_WEIGHTS} weights" if signature.weights > MOST_WEIGHTS else None
+
+
+def flags(signature: Signature) -> tuple[str, ...]:
+    return *dtype_flags(signature), *loader_flags(signature.formats[0] if signature.formats else None)
 
 
 def run(
     target: Target,
     signature: Signature,
     x: Array,
-    weights: tuple[Array, ...],
+    weights: tuple[Weight, ...],
     norm: Array | None,
     residual: Array | None,
 ) -> tuple[Array, ...]:
@@ -54,4 +59,5 @@ CANDIDATE = Candidate(
     custom_call=custom_call(
         Path(__file__).with_suffix(".cu"), "Project", MOST_WEIGHTS=MOST_WEIGHTS, TILE_ROWS=TILE_ROWS, **SKINNY_SIZES
     ),
+    flags=flags,
 )

@@ -18,6 +18,7 @@ OPERATION = Operation[Signature](
         Signature("bfloat16", heads=128, latent=512, rope=64, page_size=64, scale=0.1352337789),  # V3.2
         Signature("bfloat16", heads=64, latent=512, rope=64, page_size=64, scale=0.0625),  # GLM-5
         Signature("bfloat16", heads=16, latent=512, rope=64, page_size=64, scale=0.1352337789),  # An eighth of V3.2
+        Signature("float16", heads=32, latent=512, rope=64, page_size=64, scale=0.1352337789),
     ),
     candidates=(WGMMA.candidate(cuda_examples), MMA.candidate(cuda_examples), XLA),
 )

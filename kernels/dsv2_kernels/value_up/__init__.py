@@ -16,6 +16,7 @@ OPERATION = Operation[Signature](
         Signature("bfloat16", 512, 128, MANY),
         Signature("bfloat16", 512, 256, FEW),  # GLM
         Signature("bfloat16", 192, 64, FEW),  # The default model
+        Signature("float16", 512, 128, FEW),
     ),
     candidates=(cuda.CANDIDATE, xla.CANDIDATE),
 )

@@ -9,15 +9,15 @@ static_assert(kTileRows == PYTHON_TILE_ROWS);
 
 template <int kTokenTiles>
 __global__ void __launch_bounds__(kWarps * 32)
-    value_up(const bf16* o, const bf16* kv_b, bf16* out, int tokens, int latent, int head_rows, int value,
+    value_up(const Elem* o, const Elem* kv_b, Elem* out, int tokens, int latent, int head_rows, int value,
              Readers readers) {
   __shared__ Sums<kWarps> block_sums[kTokenTiles];
   const int head = blockIdx.y, heads = gridDim.y;
   const int first_row = blockIdx.x * kTileRows, first_token = blockIdx.z * kTokenTiles * kTileTokens;
-  const bf16* tile = kv_b + int64_t((head + 1) * head_rows - value + first_row) * latent;
+  const Elem* tile = kv_b + int64_t((head + 1) * head_rows - value + first_row) * latent;
 
   let_next_start(readers);
-  if (threadIdx.x == 0 && blockIdx.z == 0) prefetch(tile, kTileRows * latent * sizeof(bf16));
+  if (threadIdx.x == 0 && blockIdx.z == 0) prefetch(tile, kTileRows * latent * sizeof(Elem));
   wait_for_inputs();
 
   auto& chunk = Chunk<kSteps>::of_warp();
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kWarps * 32)
   for (int i = 0; i < kTokenTiles; ++i) {
     const int token = first_token + i * kTileTokens + result_token();
     const float sum = block_sums[i].total(result_row(), result_token());
-    if (token < tokens) out[(token * heads + head) * value + first_row + result_row()] = __float2bfloat16(sum);
+    if (token < tokens) out[(token * heads + head) * value + first_row + result_row()] = to_elem(sum);
   }
 }
 
@@ -54,7 +54,7 @@ ffi::Error run(Queue queue, AnyBuffer o, AnyBuffer kv_b, ffi::Result<AnyBuffer> 
   const int tiles = tokens <= kTileTokens ? 1 : 4;
   const dim3 grid(value / kTileRows, heads, ceil_div(tokens, tiles * kTileTokens));
   return queue.launch(tiles == 1 ? value_up<1> : value_up<4>, {grid, kWarps * 32, kWarps * sizeof(Chunk<kSteps>)},
-                      data<bf16>(o), data<bf16>(kv_b), data<bf16>(out), tokens, size(o, 2), size(kv_b, 0) / heads,
+                      data<Elem>(o), data<Elem>(kv_b), data<Elem>(out), tokens, size(o, 2), size(kv_b, 0) / heads,
                       value, queue.readers);
 }
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import jax
 from jaxtyping import Array
 
-from dsv2_kernels.cuda import AMPERE_OR_LATER, SKINNY_SIZES, TILE_ROWS, custom_call, handler, refusal
+from dsv2_kernels.cuda import AMPERE_OR_LATER, SKINNY_SIZES, TILE_ROWS, custom_call, dtype_flags, handler, refusal
 from dsv2_kernels.tokens import MANY
 from dsv2_kernels.value_up.reference import Signature
 from dsv2_platforms import Candidate, Target
@@ -30,4 +30,5 @@ CANDIDATE = Candidate(
     AMPERE_OR_LATER,
     accepts,
     custom_call=custom_call(Path(__file__).with_suffix(".cu"), "ValueUp", TILE_ROWS=TILE_ROWS, **SKINNY_SIZES),
+    flags=dtype_flags,
 )

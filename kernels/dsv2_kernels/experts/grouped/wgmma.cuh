@@ -1,4 +1,4 @@
-// The grouped matmul: persistent blocks that draw pieces of work from a queue.
+// Hopper's grouped matmul: persistent blocks that draw pieces of work from a queue.
 //
 // A piece is 256 rows of one expert's weights times one tile of its tokens. The weights take wgmma's fixed side and the
 // tokens its free one, so a tile is as tall as its group needs, from 16 to 208 rows: with few tokens the kernel only
@@ -8,7 +8,7 @@
 #pragma once
 
 #include "../../cuda/wgmma.cuh"
-#include "sort.cuh"
+#include "call.cuh"
 
 namespace dsv2::experts {
 
@@ -18,8 +18,6 @@ constexpr int kUnitBytes = kUnit * kRowBytes;
 constexpr int kMaxUnits = 13;  // 208 accumulators a thread, of 240 registers.
 constexpr int kMaxStages = 6;
 constexpr int kMatmulThreads = 3 * 128;
-
-enum Direction { kUp, kDown };
 
 struct Matmul {
   CUtensorMap routed[2], shared[2];  // The weights of each half.

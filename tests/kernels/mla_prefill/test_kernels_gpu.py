@@ -6,10 +6,15 @@ import numpy as np
 import pytest
 
 from dsv2_kernels import mla_prefill, pack_mask, quantise_output
+from dsv2_kernels.mla_prefill import MOSAIC_GPU, mma
 from dsv2_platforms import mismatch, use_kernels
 from tests.kernels.mla_prefill.formula import attention, make_spans, random_indices, random_inputs, random_spans
+from tests.lanes import fitting
 
-pytestmark = pytest.mark.gpu
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.parametrize("kernel", [each.name for each in fitting([MOSAIC_GPU, mma.CANDIDATE])]),
+]
 SCALE = 0.1147
 WIDTHS = [(192, 128), (256, 256), (192, 64)]
 
@@ -23,7 +28,7 @@ _attend = jax.jit(lambda *a, **k: mla_prefill(*a, scale=SCALE, **k), static_argn
 
 
 @pytest.mark.parametrize("widths", WIDTHS)
-def test_error_is_at_most_twice_that_of_plain_bf16_attention(widths):
+def test_error_is_at_most_twice_that_of_plain_bf16_attention(kernel, widths):
     q, k, v = random_inputs(np.random.default_rng(0), 2048, 2048, 9, *widths, jnp.bfloat16)
 
     @jax.jit
@@ -33,8 +38,8 @@ def test_error_is_at_most_twice_that_of_plain_bf16_attention(widths):
         return jnp.einsum("hts,shd->thd", weights, v, precision="highest")
 
     exact = np.asarray(plain(*(x.astype(np.float32) for x in (q, k, v))))
-    kernel, _ = attend("mosaic_gpu", q, k, v, make_spans([2048]))
-    ours, theirs = (np.asarray(out, np.float32) - exact for out in (kernel, plain(q, k, v)))
+    out, _ = attend(kernel, q, k, v, make_spans([2048]))
+    ours, theirs = (np.asarray(each, np.float32) - exact for each in (out, plain(q, k, v)))
     print(f"{widths}: error {np.linalg.norm(ours) / np.linalg.norm(theirs):.2f} of plain bf16 attention's")
     assert np.linalg.norm(ours) <= 2 * np.linalg.norm(theirs)
     assert np.abs(ours).max() <= 2 * np.abs(theirs).max()
@@ -42,7 +47,7 @@ def test_error_is_at_most_twice_that_of_plain_bf16_attention(widths):
 
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("widths", WIDTHS[:2])
-def test_ragged_batches_match_the_portable_tier_and_repeat_exactly(widths, masked):
+def test_ragged_batches_match_the_portable_tier_and_repeat_exactly(kernel, widths, masked):
     batch, tokens, keys = 37, 3000, 1500
     rng = np.random.default_rng(0)
     arrays = jax.device_put(random_inputs(rng, tokens, keys, 20, *widths, jnp.bfloat16))
@@ -53,20 +58,20 @@ def test_ragged_batches_match_the_portable_tier_and_repeat_exactly(widths, maske
             mask = jax.jit(pack_mask, static_argnames=["queries", "keys"])(
                 indices, spans, np.zeros(batch, np.int32), queries=tokens, keys=keys
             )
-        got, again, want = (attend(name, *arrays, spans, mask=mask) for name in ("mosaic_gpu", "mosaic_gpu", "xla"))
+        got, again, want = (attend(name, *arrays, spans, mask=mask) for name in (kernel, kernel, "xla"))
         assert mismatch(got[0], want[0], 2**-5) is None
         assert mismatch(got[1], want[1], 1e-4) is None
         assert jax.tree.all(jax.tree.map(jnp.array_equal, got, again))
 
 
 @pytest.mark.parametrize(("tokens", "heads", "dtype"), [(1, 1, jnp.bfloat16), (17, 9, jnp.float16)])
-def test_inputs_smaller_than_a_tile(tokens, heads, dtype):
+def test_inputs_smaller_than_a_tile(kernel, tokens, heads, dtype):
     inputs = *random_inputs(np.random.default_rng(0), tokens, tokens, heads, 192, 128, dtype), make_spans([tokens])
-    for got, want in zip(attend("mosaic_gpu", *inputs), attention(*inputs, SCALE), strict=True):
+    for got, want in zip(attend(kernel, *inputs), attention(*inputs, SCALE), strict=True):
         np.testing.assert_allclose(np.asarray(got, np.float64), want, atol=2e-3, rtol=2e-3)
 
 
-def test_fused_quantisation_equals_quantising_afterwards():
+def test_fused_quantisation_equals_quantising_afterwards(kernel):
     inputs = *random_inputs(np.random.default_rng(0), 2048, 2048, 9, 192, 128, jnp.bfloat16), make_spans([700, 1300])
-    fused, plain = attend("mosaic_gpu", *inputs, output_scale=0.004)[0], attend("mosaic_gpu", *inputs)[0]
+    fused, plain = attend(kernel, *inputs, output_scale=0.004)[0], attend(kernel, *inputs)[0]
     np.testing.assert_array_equal(np.asarray(fused, np.float32), np.asarray(quantise_output(plain, 0.004), np.float32))

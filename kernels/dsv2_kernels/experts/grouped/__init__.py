@@ -1,0 +1,166 @@
+"""`experts` for any number of tokens: a counting sort, two grouped matmuls and a weighted sum, in one custom call.
+
+`wgmma.cuh` has Hopper's tiling, and `mma.cu` that for every card from SM 8.0 on. This side chooses the tiles' height
+and sizes the workspace for the worst routing.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from dsv2_kernels.cuda import AMPERE_OR_LATER, custom_call, dtype_flags, handler, needs_16_bits, sms
+from dsv2_kernels.cuda.weights import STEP
+from dsv2_kernels.experts import loader
+from dsv2_kernels.experts.reference import Mlp, Signature
+from dsv2_kernels.experts.reference import examples as shared_examples
+from dsv2_kernels.quantised import Weight, needs_plain_weights
+from dsv2_platforms import Candidate, Requires, Sm, Target
+
+UNIT = 16  # Rows. Groups are padded to whole units.
+WORDS = 4  # Of int32, in a tile's description and in the queue's counters.
+WORKSPACE = 1 << 30  # Bytes. More tokens than fit are served in several passes.
+WGMMA_DEPTH = 64  # The columns of one stage.
+WGMMA_SHARED_MEMORY = 227 * 1024
+MMA_SHARED_MEMORY = 96 * 1024  # For two stages. It takes more where there is more.
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _part(array: Array | None, rows: slice | np.ndarray) -> Array | None:
+    return None if array is None else array[rows]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    symbol: str
+    tile_units: tuple[int, ...]  # The limits on a tile's height that it can be launched with.
+    # For the gate: a count of choices that selects one of those limits, and groups' heights, all in units.
+    trials: tuple[tuple[int, ...], ...]
+
+    def run(
+        self,
+        target: Target,
+        signature: Signature,
+        x: Array,
+        ids: Array,
+        weights: Array,
+        gate: Weight,
+        up: Weight,
+        down: Weight,
+        shared: Mlp | None,
+        residual: Array | None,
+    ) -> Float[Array, "tokens hidden"]:
+        signature, shared, residual = loader.without_unlike_shared(signature, x, shared, residual)
+        slices = _ceil_div(signature.shared_width, signature.width)
+        token_bytes = 2 * (signature.top_k + slices) * (signature.hidden + signature.width)
+        if len(x) * token_bytes > WORKSPACE:
+            matrices = gate, up, down, shared
+            halves = [
+                self.run(target, signature, x[rows], ids[rows], weights[rows], *matrices, _part(residual, rows))
+                for rows in (slice(len(x) // 2), slice(len(x) // 2, None))
+            ]
+            return jnp.concatenate(halves)
+
+        choices = ids.size
+        # The shortest tiles that hold most groups whole.
+        tile_units = next((n for n in self.tile_units if n * UNIT >= 1.3 * choices / len(gate)), self.tile_units[-1])
+        groups = slices + min(choices, len(gate))
+        units = (choices + slices * len(x)) // UNIT + groups
+        results = (
+            (x.shape, x.dtype),
+            ((WORDS,), jnp.int32),  # The count of tiles, and the tickets drawn.
+            ((units // tile_units + groups, WORDS), jnp.int32),  # The tiles.
+            ((units * UNIT,), jnp.int32),  # Each sorted row's token.
+            ((choices,), jnp.int32),  # Each choice's sorted row.
+            ((units * UNIT, signature.width), x.dtype),  # The activations.
+            ((units * UNIT, signature.hidden), x.dtype),  # The experts' outputs.
+        )
+        out, *_ = handler(target, self.symbol, [jax.ShapeDtypeStruct(*result) for result in results])(
+            *jax.tree.leaves((x, ids, weights, gate, up, down, shared, residual)),
+            experts=np.int32(len(gate)),
+            slices=np.int32(slices),
+            add_residual=residual is not None,
+            tile_units=np.int32(tile_units),
+            blocks=np.int32(sms(target)),
+        )
+        return out
+
+    def examples(self, signature: Signature) -> list[tuple[Any, ...]]:
+        """Lopsided choices, each limit, and tiles of every height, since each height has its own instructions."""
+        lopsided = shared_examples(replace(signature, max_tokens=None))[1]
+        x, _, weights, *matrices, residual = lopsided
+        rng = np.random.default_rng(0)
+
+        def with_groups(choices: int, *units: int) -> tuple[Any, ...]:
+            """Expert i gets a little under `units[i]` units of the choices, and the rest go to none."""
+            tokens = _ceil_div(choices * UNIT, signature.top_k)
+            ids = np.repeat(np.arange(len(units), dtype=np.int32), UNIT * np.array(units) - 3)
+            ids = rng.permutation(np.pad(ids, (0, tokens * signature.top_k - len(ids)), constant_values=-1))
+            rows = np.arange(tokens) % len(x)
+            return x[rows], ids.reshape(tokens, -1), weights[rows], *matrices, _part(residual, rows)
+
+        return [*(with_groups(*trial) for trial in self.trials), lopsided]
+
+
+def _accepts_wgmma(signature: Signature) -> str | None:
+    if reason := needs_plain_weights(signature.formats) or needs_16_bits(signature.dtype):
+        return reason
+    if signature.hidden % WGMMA_DEPTH or signature.width % WGMMA_DEPTH or signature.shared_width % 8:
+        return (
+            f"needs hidden and expert widths that are multiples of {WGMMA_DEPTH} and a shared width that is a multiple "
+            f"of 8, not {signature.hidden}, {signature.width} and {signature.shared_width}"
+        )
+    return None
+
+
+# Its limits are the tallest tiles that leave room for five, four and three stages of weights in flight.
+WGMMA = Kernel(
+    "ExpertsWgmma",
+    tile_units=(4, 8, 13),
+    trials=((10, 1, 4, 5), (20, 3, 8, 9), (27, 1, 2, 3, 13), (27, 4, 5, 6, 12), (27, 7, 8, 9), (27, 10, 11)),
+)
+MMA = Kernel("ExpertsMma", tile_units=(2, 8), trials=((5, 1, 4), (18, 1, 2, 7, 8), (18, 3, 4, 5, 6)))
+
+_SORT_SIZES = {"UNIT": UNIT, "WORDS": WORDS}
+WGMMA_CANDIDATE = Candidate(
+    "cuda_wgmma",
+    WGMMA.run,
+    Requires(platforms=("cuda",), exact_sm=Sm(9, 0)),
+    _accepts_wgmma,
+    shared_memory=lambda signature: WGMMA_SHARED_MEMORY,
+    custom_call=custom_call(
+        Path(__file__).with_name("wgmma.cu"),
+        WGMMA.symbol,
+        MOST_UNITS=WGMMA.tile_units[-1],
+        DEPTH=WGMMA_DEPTH,
+        SHARED_MEMORY=WGMMA_SHARED_MEMORY,
+        **_SORT_SIZES,
+    ),
+    examples=WGMMA.examples,
+    flags=dtype_flags,
+)
+MMA_CANDIDATE = Candidate(
+    "cuda_mma",
+    MMA.run,
+    AMPERE_OR_LATER,
+    loader.refusal,
+    shared_memory=lambda signature: MMA_SHARED_MEMORY,
+    custom_call=custom_call(
+        Path(__file__).with_name("mma.cu"),
+        MMA.symbol,
+        FEWEST_UNITS=MMA.tile_units[0],
+        MOST_UNITS=MMA.tile_units[-1],
+        SHARED_MEMORY=MMA_SHARED_MEMORY,
+        STEP=STEP,
+        **_SORT_SIZES,
+    ),
+    examples=MMA.examples,
+    flags=loader.flags,
+)
