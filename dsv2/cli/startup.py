@@ -4,6 +4,9 @@ import os
 import re
 import sys
 from itertools import count, takewhile
+from typing import Any
+
+import psutil
 
 from dsv2.cli.terminal import exit_on_interrupt
 from dsv2.errors import Error
@@ -11,6 +14,8 @@ from dsv2_platforms import cuda_driver
 
 _ALLOCATOR_LIMITS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _RESERVE = 2 * 2**30  # Bytes of each card, for the driver and the kernels' probes.
+_HOST_RESERVE = 6 * 2**30  # Of memory that a GPU shares with the host: also for reading weights and compiling.
+_JAX_SHARE, _MOST_SHARE = 0.75, 0.92
 
 
 def start(kernels: str | None = None, hosts: str | None = None) -> None:
@@ -29,8 +34,14 @@ def start(kernels: str | None = None, hosts: str | None = None) -> None:
 
 def _allocator_share() -> float:
     """JAX's 75% is too little for V2-Lite on a 40 GB card. One share serves all cards, so the smallest decides."""
-    cards = takewhile(bool, map(cuda_driver.measure, count()))
-    return max(0.75, min([0.92, *(1 - _RESERVE / card["memory"] for card in cards)]))
+    return min(map(_share_of, takewhile(bool, map(cuda_driver.measure, count()))), default=_MOST_SHARE)
+
+
+def _share_of(card: dict[str, Any]) -> float:
+    if card["shares_host_memory"]:  # What the allocator takes there is gone for this process and all others.
+        spare = psutil.virtual_memory().available - _HOST_RESERVE
+        return min(_JAX_SHARE, max(spare, _RESERVE) / card["memory"])
+    return max(_JAX_SHARE, min(_MOST_SHARE, 1 - _RESERVE / card["memory"]))
 
 
 def _join_hosts(hosts: str) -> None:

@@ -10,6 +10,7 @@ from dsv2.config import Config
 from dsv2.model.step import PrefillPlan
 from dsv2_kernels.mla_prefill import OPERATION, Signature
 from dsv2_kernels.routing import Route, RouteChoice, RoutePolicy, choose_route
+from dsv2_kernels.routing.estimate import Widths
 from dsv2_platforms import describe
 
 
@@ -46,6 +47,7 @@ def route_for(
         query_len=query_len,
         sequence_len=sequence_len,
         mask_shape=(batch, query_bucket, context_chunk),
+        widths=Widths(config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim, config.kv_lora_rank),
     )
     choice = choose(masked_registered=True)
     if choice.route is not Route.MASKED:  # Asking costs a probe, and an all-gather on several hosts.

@@ -2,6 +2,7 @@ import json
 import warnings
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,7 +17,10 @@ from dsv2_kernels.routing import (
     may_fuse_output_quantisation,
     rule,
 )
+from dsv2_kernels.routing.estimate import V3_WIDTHS, masked_should_win
+from dsv2_kernels.routing.table import device_key
 from dsv2_platforms import Error
+from dsv2_platforms.devices import acting_as
 from tests.recorded import DEVICES
 
 BOUNDS = (2048, 4096, 8192, 16384, 32768)
@@ -80,6 +84,29 @@ def test_the_shipped_table_has_hoppers_rows(heads):
     hopper = {"table": None, "device": DEVICES["H100"], "heads": heads}
     assert choose(4096, 4096, **hopper).route is Route.MASKED
     assert choose(256, 32768, **hopper).route is Route.MQA
+
+
+@pytest.mark.parametrize("card", ["A100", "L4", "B200", "RTX 5090", "GB10"])
+def test_a_card_with_no_table_gets_an_estimate_that_says_so(card):
+    taken = [
+        choose(*lengths, table=None, device=DEVICES[card]) for lengths in [(4096, 4096), (256, 4096), (4096, 32768)]
+    ]
+    assert [each.route for each in taken] == [Route.MASKED, Route.MQA, Route.MQA]
+    assert all("estimate" in each.reason and "dsv2 bench routes" in each.reason for each in taken)
+    assert choose(table=None, device=DEVICES["T4"]).route is Route.MQA
+
+
+@given(st.integers(1, 20_000), st.integers(0, 20_000), st.integers(1, 4096))
+def test_the_estimate_counts_each_querys_keys(queries, context, topk):
+    keys = np.arange(context, context + queries) + 0.5
+    masked = 320 * keys.sum() + 512 * 256 * (context + queries)
+    gathered = 1088 * np.minimum(keys, topk).sum() + 512 * 256 * queries
+    wins = queries >= 2048 and 1.25 * masked <= gathered
+    assert masked_should_win(V3_WIDTHS, topk, queries, context + queries) == wins
+
+
+def test_a_table_measured_while_acting_as_another_card_does_not_speak_for_that_card():
+    assert device_key(acting_as(DEVICES["H100"], "8.9")) not in map(device_key, DEVICES.values())
 
 
 def test_rows_follow_the_sm_version_and_not_the_name():

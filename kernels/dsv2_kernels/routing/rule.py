@@ -8,7 +8,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from dsv2_kernels.cuda import AMPERE_OR_LATER
 from dsv2_kernels.mla_prefill import mask
+from dsv2_kernels.routing.estimate import V3_WIDTHS, Widths, masked_should_win
 from dsv2_kernels.routing.table import RouteTable, device_key, shipped_table
 from dsv2_platforms import Device, Error
 
@@ -77,11 +79,13 @@ def choose_route(
     sequence_len: int,
     mask_shape: tuple[int, int, int],
     masked_registered: bool,
+    widths: Widths = V3_WIDTHS,
 ) -> RouteChoice:
     """The route for one prefill step, and why. The answer depends on the arguments alone.
 
     `heads` are those on one device, and the two lengths are the batch's real maxima. `mask_shape` is the (batch, query
-    length, context chunk) that the mask would be allocated for, after bucketing.
+    length, context chunk) that the mask would be allocated for, after bucketing. `widths` matter only on an NVIDIA card
+    for which no table was measured.
     """
     if policy.force == Route.MQA:
         return RouteChoice(Route.MQA, "mqa is forced")
@@ -97,6 +101,11 @@ def choose_route(
 
     if policy.force == Route.MASKED:
         reason = "masked is forced"
+    elif policy.table is None and _is_unmeasured_card(device):
+        estimate = f"by an estimate: no table was measured on {device_key(device)} (`dsv2 bench routes` makes one)"
+        if not masked_should_win(widths, topk, query_len, sequence_len):
+            return RouteChoice(Route.MQA, f"masked is not clearly faster, {estimate}")
+        reason = f"masked wins {estimate}"
     else:
         table = policy.table or shipped_table()
         if table.row(device, heads) is None:
@@ -112,6 +121,11 @@ def choose_route(
         _warn_that_the_mask_is_too_large()
         return RouteChoice(Route.MQA, f"{reason}, but its mask would take more than {MAX_MASK_BYTES >> 20} MiB")
     return RouteChoice(Route.MASKED, reason)
+
+
+def _is_unmeasured_card(device: Device) -> bool:
+    """Whether it gets our kernels for both routes, and has no row in the shipped table."""
+    return not AMPERE_OR_LATER.refusal(device) and all(row.device != device_key(device) for row in shipped_table().rows)
 
 
 @cache

@@ -16,6 +16,8 @@ _MAX_FILE_BYTES = 1 << 20
 
 def device_key(device: Device) -> str:
     """Which rows speak for a device. NVIDIA cards of one SM version run the same kernels and share their rows."""
+    if device.real_sm is not None:
+        return f"{device.platform} sm {device.real_sm} as {device.sm}"
     if device.sm is not None:
         return f"{device.platform} sm {device.sm}"
     return "cpu" if device.platform == "cpu" else f"{device.platform} {device.name}"

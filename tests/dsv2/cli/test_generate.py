@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -143,8 +144,20 @@ def test_the_allocators_limit_is_raised_unless_the_user_set_it(monkeypatch, name
 
 @pytest.mark.parametrize(("cards", "share"), [([], 0.92), ([80], 0.92), ([16], 0.875), ([80, 10], 0.8), ([4], 0.75)])
 def test_the_allocator_leaves_a_small_card_room_for_probes(monkeypatch, cards, share):
-    measured = {ordinal: {"memory": gibibytes * 2**30} for ordinal, gibibytes in enumerate(cards)}
+    measured = {
+        ordinal: {"memory": gibibytes * 2**30, "shares_host_memory": False} for ordinal, gibibytes in enumerate(cards)
+    }
     monkeypatch.setattr("dsv2_platforms.cuda_driver.measure", lambda ordinal: measured.get(ordinal, {}))
+    monkeypatch.setattr(os, "environ", {})
+    start()
+    assert float(os.environ["XLA_CLIENT_MEM_FRACTION"]) == share
+
+
+@pytest.mark.parametrize(("available", "share"), [(120, 0.75), (70, 0.5), (4, 0.016)])
+def test_a_gpu_that_shares_the_hosts_memory_leaves_the_host_its_part(monkeypatch, available, share):
+    measured = {0: {"memory": 128 * 2**30, "shares_host_memory": True}}
+    monkeypatch.setattr("dsv2_platforms.cuda_driver.measure", lambda ordinal: measured.get(ordinal, {}))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=available * 2**30))
     monkeypatch.setattr(os, "environ", {})
     start()
     assert float(os.environ["XLA_CLIENT_MEM_FRACTION"]) == share
