@@ -2,6 +2,7 @@
 
     python scripts/compare.py kernels > kernels.json
     python scripts/compare.py model > model.json
+    DSV2_AS_SM=8.9 python scripts/compare.py flash    # The kernels for other cards, beside FlashAttention-2.
 
 It needs torch and transformers beside dsv2. Each side has the card to itself, in a process of its own.
 """
@@ -16,14 +17,17 @@ from typing import Any
 def peer_seconds(suite: str) -> dict[str, float]:
     from peers import attention, model
 
-    return model.figures() if suite == "model" else attention.dense() | attention.masked()
+    if suite == "model":
+        return model.figures()
+    return attention.dense(flash=True) if suite == "flash" else attention.dense() | attention.masked()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("suite", choices=["kernels", "model"])
+    parser.add_argument("suite", choices=["kernels", "flash", "model"])
     suite = parser.parse_args().suite
-    ours = subprocess.run([sys.executable, "-m", "dsv2", "bench", suite, "--json"], stdout=subprocess.PIPE, check=True)
+    cases = ["kernels", "mla_prefill", "experts"] if suite == "flash" else [suite]
+    ours = subprocess.run([sys.executable, "-m", "dsv2", "bench", *cases, "--json"], stdout=subprocess.PIPE, check=True)
     report: dict[str, Any] = json.loads(ours.stdout)
     peers = peer_seconds(suite)
     for figure in report["figures"]:

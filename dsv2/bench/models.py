@@ -6,12 +6,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Int
 
 from dsv2.bench.figures import Figure
-from dsv2.bench.work import decode_work, prefill_work
+from dsv2.bench.measure import normal
+from dsv2.bench.work import decode_work, experts_chosen, prefill_work
+from dsv2.checkpoint.formats import Shape, check_quantize, held_shapes
+from dsv2.checkpoint.parameters import set_weights, weights_of
+from dsv2.checkpoint.rounding import round_weight
 from dsv2.config import Config
 from dsv2.engine.compiler import compiler_options
 from dsv2.errors import Error
@@ -19,11 +24,13 @@ from dsv2.llm import LLM
 from dsv2.memory import bytes_per_device, check_weights_fit
 from dsv2.model import PAGE_SIZE, Model, abstract_model
 from dsv2.presets import PRESETS
+from dsv2_kernels.quantised import Quantised, Weight
 from dsv2_platforms import describe
 
 STEPS = 128
 REPEATS = 3
 _random = np.random.default_rng(0)  # Every prompt is new, so no prefix is ever found in the cache.
+_round = jax.jit(round_weight, static_argnums=(1, 2))
 
 
 def find_config(source: str) -> Config:
@@ -35,9 +42,26 @@ def find_config(source: str) -> Config:
     return Config.from_file(path / "config.json" if path.is_dir() else path)
 
 
-def random_model(name: str, config: Config, dtype: str = "bfloat16", route: str | None = None) -> Model:
-    check_weights_fit(name, bytes_per_device(jax.tree.leaves(abstract_model(config, dtype))), jax.devices()[:1])
-    return Model(config, dtype=dtype, rngs=nnx.Rngs(0), route=route)
+def random_model(
+    name: str, config: Config, dtype: str = "bfloat16", route: str | None = None, quantize: str | None = None
+) -> Model:
+    """A quantised model is drawn and rounded a weight at a time, so the device needs no room for the plain one."""
+    check_quantize(quantize)
+    model = abstract_model(config, dtype, route=route)
+    shapes = held_shapes(weights_of(model), {}, quantize)
+    check_weights_fit(name, bytes_per_device(jax.tree.leaves(shapes)), jax.devices()[:1])
+    if quantize in (None, "none"):
+        return Model(config, dtype=dtype, rngs=nnx.Rngs(0), route=route)
+    set_weights(model, {path: _random_weight(path, shapes[path], seed) for seed, path in enumerate(shapes)})
+    return model
+
+
+def _random_weight(path: str, like: Shape, seed: int) -> Weight:
+    if like.ndim == 1:
+        return jnp.full(like.shape, not path.endswith("bias"), like.dtype)
+    scale = 1 if "embed_tokens" in path else like.shape[-1] ** -0.5
+    weight = normal(*like.shape, seed=seed, scale=scale, dtype=like.dtype)
+    return _round(weight, like.format.codes, like.dtype).retiled(like.format) if isinstance(like, Quantised) else weight
 
 
 def model_figures(model: Model, batches: Sequence[int], context: int, lengths: Sequence[int]) -> Iterator[Figure]:
@@ -70,7 +94,7 @@ def decode_figure(llm: LLM, batch: int, context: int) -> Figure:
 def experts_read(model: Model, tokens: Int[np.ndarray, "batch length"], context: int) -> float:
     """The distinct experts, summed over layers, that a step after `context` chose. Random routers favour a few."""
     if len(tokens) == 1:
-        return sum(model.config.moe_layers) * model.config.router.top_k
+        return experts_chosen(model.config)
     choices = jax.jit(_choices, static_argnums=2, compiler_options=compiler_options(describe().platform))
     layers = zip(*(jax.device_get(choices(model, row, context)) for row in tokens), strict=True)
     return sum(statistics.mean(len(np.unique(step)) for step in np.concatenate(ids, axis=1)) for ids in layers)

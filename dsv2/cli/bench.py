@@ -43,6 +43,7 @@ def model(
     context: Annotated[int, Option(min=1, help="Tokens in each sequence before decoding.")] = 1024,
     length: Annotated[list[int] | None, Option(min=1, help="Tokens to prefill. Default: 4096 and 16384.")] = None,
     dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
     route: options.Route = None,
     kernels: options.Kernels = None,
     as_json: options.Json = False,
@@ -51,7 +52,7 @@ def model(
     start(kernels)
     from dsv2.bench.models import model_figures
 
-    subject = _random_model(model, layers, dtype, route)
+    subject = _random_model(model, layers, dtype, route, quantize)
     _report(model_figures(subject, batch or (1, 64), context, length or (4096, 16384)), as_json)
 
 
@@ -160,11 +161,13 @@ def layer(
         show(f"{result.tokens:8} {1e3 * result.seconds:10.1f} {result.workspace_bytes / 1e6:13.0f}  {routes}")
 
 
-def _random_model(source: str, layers: int | None, dtype: str | None = None, route: str | None = None) -> "Model":
+def _random_model(
+    source: str, layers: int | None, dtype: str | None = None, route: str | None = None, quantize: str | None = None
+) -> "Model":
     from dsv2.bench.models import find_config, random_model
 
     config = find_config(source)
-    return random_model(source, config.with_layers(layers) if layers else config, dtype or "bfloat16", route)
+    return random_model(source, config.with_layers(layers) if layers else config, dtype or "bfloat16", route, quantize)
 
 
 def _setting() -> dict[str, Any]:

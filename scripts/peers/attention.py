@@ -1,4 +1,4 @@
-"""PyTorch's cuDNN attention at the shapes of `dsv2 bench`'s mla_prefill cases. Each function gives {case: seconds}."""
+"""PyTorch's attention at the shapes of `dsv2 bench`'s mla_prefill cases. Each function gives {case: seconds}."""
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -8,12 +8,15 @@ from dsv2.bench.kernels.mla_prefill import DENSE, KEY_WIDTH, MASKED, TOP_K, VALU
 from dsv2.bench.measure import rested_seconds
 
 
-def attention_seconds(batch: int, heads: int, length: int, mask: torch.Tensor | None = None) -> float:
+def attention_seconds(
+    batch: int, heads: int, length: int, mask: torch.Tensor | None = None, flash: bool = False
+) -> float:
+    """cuDNN's or else FlashAttention-2's, which needs values as wide as the keys."""
     q, k, v = (
         torch.randn(batch, length, heads, width, device="cuda", dtype=torch.bfloat16).transpose(1, 2)
-        for width in (KEY_WIDTH, KEY_WIDTH, VALUE_WIDTH)
+        for width in (KEY_WIDTH, KEY_WIDTH, KEY_WIDTH if flash else VALUE_WIDTH)
     )
-    with torch.inference_mode(), sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+    with torch.inference_mode(), sdpa_kernel(SDPBackend.FLASH_ATTENTION if flash else SDPBackend.CUDNN_ATTENTION):
         return rested_seconds(
             lambda: scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None),
             wait=lambda _: torch.cuda.synchronize(),
@@ -26,8 +29,8 @@ def scattered_mask(length: int) -> torch.Tensor:
     return torch.zeros(length, length, dtype=torch.bool, device="cuda").scatter(1, picks, True).tril()[None, None]
 
 
-def dense() -> dict[str, float]:
-    return {case_name("mla_prefill", shape): attention_seconds(*shape) for shape in DENSE}
+def dense(flash: bool = False) -> dict[str, float]:
+    return {case_name("mla_prefill", shape): attention_seconds(*shape, flash=flash) for shape in DENSE}
 
 
 def masked() -> dict[str, float]:
