@@ -9,12 +9,11 @@ from jax.sharding import Mesh
 
 from dsv2.config import Config
 from dsv2.model.cache import PAGE_SIZE, page_bytes
-from dsv2.model.layers import QuantisedWeight
 
 
 def model_html(model: nnx.Module, config: Config, dtype: jnp.dtype, mesh: Mesh | None) -> str:
     parts = Counter[str]()
-    for path, weight in nnx.to_flat_state(nnx.state(model, nnx.Any(nnx.Param, QuantisedWeight))):
+    for path, weight in nnx.to_flat_state(nnx.state(model)):
         in_layer = path[0] == "layers"
         name = ".".join(map(str, path[2 : 4 if {"experts", "indexer"} & {*path[3:4]} else 3])) if in_layer else path[0]
         parts[f"layers.*.{name}" if in_layer else str(name)] += weight.get_value().size
