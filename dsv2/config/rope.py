@@ -67,7 +67,8 @@ def read_rope(config: Fields) -> RopeConfig:
     named = config.table("rope_scaling") if config.table("rope_scaling").values else table
     if "factor" in named and "rope_type" not in named and "type" not in named:
         raise Error('The rope has a factor but no rope_type. For YaRN, add "rope_type": "yarn" beside it.')
-    kind = named.choice("rope_type", ("default", "yarn", "per_pair"), named.get("type", "default"))
+    kinds = ("default", "yarn", "per_pair", *(["longrope"] if _only_divides_frequencies(table) else []))
+    kind = named.choice("rope_type", kinds, named.get("type", "default"))
     theta = table.number("rope_theta", config.get("rope_theta", 10000.0))
     if theta <= 1:
         raise Error(f"rope_theta must be above 1, not {theta}.")
@@ -75,6 +76,10 @@ def read_rope(config: Fields) -> RopeConfig:
     config.choice("rope_interleave", (True,), True)
     if kind == "default":
         return RopeConfig(theta)
+    if kind == "longrope":
+        factors = np.array(table.get("short_factor"), np.float64)
+        divided = RopeConfig(theta).frequencies(2 * len(factors)) / factors
+        return RopeConfig(theta, pair_frequencies=tuple(divided.tolist()))
     if kind == "per_pair":
         frequencies = table.get("frequencies")
         if not (isinstance(frequencies, list) and all(map(is_number, frequencies))):
@@ -92,6 +97,13 @@ def read_rope(config: Fields) -> RopeConfig:
         mscale_all_dim=table.number("mscale_all_dim", Yarn.mscale_all_dim, zero=True),
     )
     return RopeConfig(theta, yarn)
+
+
+def _only_divides_frequencies(table: Fields) -> bool:
+    """Whether a longrope is the same at every length, which is how transformers can be told each pair's frequency."""
+    factors = table.values.get("short_factor")
+    is_fixed = factors == table.values.get("long_factor") and table.values.get("attention_factor") == 1
+    return is_fixed and isinstance(factors, list) and all(is_number(factor) and factor > 0 for factor in factors)
 
 
 def write_rope(rope: RopeConfig) -> dict[str, Any]:
