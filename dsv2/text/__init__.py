@@ -6,10 +6,11 @@ from dsv2.text.defaults import GenerationDefaults, generation_defaults
 from dsv2.text.matcher import Matcher
 from dsv2.text.parser import OutputParser, Parsed
 from dsv2.text.stream import TextStream
-from dsv2.text.tokenizer import Tokenizer
+from dsv2.text.tokenizer import ChatExample, Tokenizer
 
 __all__ = [
     "Assets",
+    "ChatExample",
     "GenerationDefaults",
     "Matcher",
     "OutputParser",

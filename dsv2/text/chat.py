@@ -12,6 +12,7 @@ from dsv2.text.calls import THINK_CLOSE, THINK_OPEN
 from dsv2.text.controls import Controls, unused_characters
 from dsv2.text.dialect import Dialect
 from dsv2.text.messages import Message, as_json, checked_messages, checked_tools, has_parts
+from dsv2.text.turns import Turns
 
 _log = logging.getLogger(__name__)
 
@@ -39,16 +40,29 @@ class ChatTemplate:
         continue_final_message: bool = False,
     ) -> list[str]:
         """The prompt as text and control tokens in turn: even items are text, odd items are tokens' spellings."""
+        messages, variables, marker, cut = self._prepared(messages, tools, arguments)
+        if continue_final_message or messages[-1].get("prefix"):
+            prompt = self._continued(messages, variables, cut)
+        else:
+            prompt = self._render(messages, variables, add_generation_prompt)
+        return self.controls.split(prompt, marker)
+
+    def render_example(
+        self, messages: Any, tools: Any, arguments: Any, stops: Collection[str]
+    ) -> tuple[list[str], list[list[str]]]:
+        """A finished conversation, and its beginnings up to each answer's start and end, in the form of `render`."""
+        messages, variables, marker, _ = self._prepared(messages, tools, arguments)
+        turns = Turns(lambda some, prompt: self._render(some, variables, prompt), self.controls, stops, self._notice)
+        text, bounds = turns.find(messages)
+        return self.controls.split(text, marker), [self.controls.split(text[:bound], marker) for bound in bounds]
+
+    def _prepared(self, messages: Any, tools: Any, arguments: Any) -> tuple[list[Message], dict[str, Any], str, str]:
+        """The messages and variables, escaped; the marker that escapes them; and another character that they lack."""
         messages = [self.dialect.message(m, number) for number, m in enumerate(checked_messages(messages))]
         variables = self._checked_arguments(arguments) | {"tools": self.dialect.tools(checked_tools(tools))}
-        marker, cut = unused_characters(2, [self._source, messages, variables])
+        marker, spare = unused_characters(2, [self._source, messages, variables])
         escaped = [self._escaped(message, marker) for message in messages]
-        variables = self.controls.escape(variables, marker)
-        if continue_final_message or messages[-1].get("prefix"):
-            prompt = self._continued(escaped, variables, cut)
-        else:
-            prompt = self._render(escaped, variables, add_generation_prompt)
-        return self.controls.split(prompt, marker)
+        return escaped, self.controls.escape(variables, marker), marker, spare
 
     def _render(self, messages: list[Message], variables: Mapping[str, Any], generate: bool = False) -> str:
         fixed = {"messages": messages, "add_generation_prompt": generate}

@@ -28,6 +28,10 @@ class Controls:
     def occur_in(self, text: str) -> bool:
         return self._spelling.search(text) is not None
 
+    def parts(self, text: str) -> list[str]:
+        """Text and control tokens in turn: even items are text, odd items are tokens' spellings."""
+        return self._spelling.split(text)
+
     def escape(self, value: Any, marker: str) -> Any:
         """A copy of any JSON, in whose keys and strings no spelling is whole."""
         if isinstance(value, dict):
@@ -44,9 +48,9 @@ class Controls:
         return self._initial.sub(rf"\g<0>{marker}", text)
 
     def split(self, prompt: str, marker: str) -> list[str]:
-        """Text and control tokens in turn: even items are text, odd items are tokens' spellings."""
+        """The `parts` of a prompt, without the markers."""
         markers = re.compile("|".join(map(re.escape, _written_forms(marker))))
-        return [markers.sub("", part) for part in self._spelling.split(prompt)]
+        return [markers.sub("", part) for part in self.parts(prompt)]
 
 
 def unused_characters(count: int, value: Any) -> list[str]:

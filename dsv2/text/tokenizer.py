@@ -2,9 +2,10 @@
 
 import threading
 from array import array
+from bisect import bisect_right
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from dsv2.errors import Error
 from dsv2.files import Location
@@ -12,12 +13,14 @@ from dsv2.text.assets import Assets
 from dsv2.text.calls import FORMS, THINK_CLOSE, THINK_OPEN, CallForm
 from dsv2.text.chat import ChatTemplate
 from dsv2.text.codec import Codec, JsonCodec
+from dsv2.text.defaults import generation_defaults
 from dsv2.text.grammar import GrammarWriter, Reasoning, answer_schema, chosen_tools
 from dsv2.text.matcher import Grammars, Matcher
 from dsv2.text.messages import checked_tools, parameters_by_name
 from dsv2.text.parser import OutputParser
 from dsv2.text.stream import TextStream
 from dsv2.text.tiktoken_codec import TiktokenCodec
+from dsv2.text.turns import shared_length
 
 type Tools = Sequence[Mapping[str, Any]]
 type ToolChoice = str | Mapping[str, Any]
@@ -28,11 +31,18 @@ _MARKERS = " ".join([THINK_OPEN, THINK_CLOSE, *(form.spelling() for form in FORM
 _INDEXING = threading.Lock()  # So that a burst of first requests indexes the vocabulary once.
 
 
+class ChatExample(NamedTuple):
+    """`assistant_mask[i]` is true where `token_ids[i]` is a target, so it weighs the logits at position i − 1."""
+
+    token_ids: list[int]
+    assistant_mask: list[bool]
+
+
 class Tokenizer:
     """`tokenizer.json` alone decides how text is split, whatever class its config names. Any thread may call it."""
 
     def __init__(self, assets: Assets) -> None:
-        self._settings = assets.settings("tokenizer_config")
+        self._assets, self._settings = assets, assets.settings("tokenizer_config")
         self._codec: Codec
         if assets.tokenizer is not None:
             self._codec = JsonCodec(assets.tokenizer)
@@ -86,15 +96,28 @@ class Tokenizer:
         parts = self._template.render(
             messages, tools, chat_template_kwargs, add_generation_prompt, continue_final_message
         )
-        prompt = _valid_unicode("".join(parts))
-        if any(map(self._template.controls.occur_in, parts[::2])):
-            pieces = ((self._codec if i % 2 else self._literal).encode(part) for i, part in enumerate(parts))
-            ids = [token for piece in pieces for token in piece]
-        else:
-            ids = self._codec.encode(prompt)
-        # Some templates write whitespace before their BOS.
-        skipped = 0 if parts[0].strip() else len(self._codec.encode(parts[0]))
-        return ids if self._start in (ids[at : at + len(self._start)] for at in (0, skipped)) else self._start + ids
+        ids = self._encode_parts(parts, literal=self._spells_controls(parts))
+        return self._missing_start(parts, ids) + ids
+
+    def encode_example(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> ChatExample:
+        """A finished conversation for fine-tuning, with a mask of the tokens that the model itself would write.
+
+        Those are each answer's reasoning, text and tool calls, and the token that ends its turn.
+        """
+        whole, beginnings = self._template.render_example(messages, tools, chat_template_kwargs, self._stops)
+        literal = self._spells_controls(whole)
+        ids = self._encode_parts(whole, literal)
+        # A token that lies across a boundary, as where a header's space joins the first word, goes to the later side.
+        bounds = [shared_length(ids, self._encode_parts(parts, literal)) for parts in beginnings]
+        mask = [bisect_right(bounds, place) % 2 == 1 for place in range(len(ids))]
+        start = self._missing_start(whole, ids)
+        return ChatExample(start + ids, [False] * len(start) + mask)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text, without special tokens other than those that mark reasoning and tool calls."""
@@ -155,6 +178,22 @@ class Tokenizer:
         """Indexes the vocabulary now, which the first grammar would otherwise wait for."""
         self._grammars()
 
+    def _spells_controls(self, parts: Sequence[str]) -> bool:
+        return any(map(self._template.controls.occur_in, parts[::2]))
+
+    def _encode_parts(self, parts: Sequence[str], literal: bool) -> list[int]:
+        """With `literal`, a control token's spelling in the even parts stays text."""
+        prompt = _valid_unicode("".join(parts))
+        if not literal:
+            return self._codec.encode(prompt)
+        pieces = ((self._codec if i % 2 else self._literal).encode(part) for i, part in enumerate(parts))
+        return [token for piece in pieces for token in piece]
+
+    def _missing_start(self, parts: Sequence[str], ids: list[int]) -> list[int]:
+        """BOS, unless the template has written it. Some write whitespace before it."""
+        skipped = 0 if parts[0].strip() else len(self._codec.encode(parts[0]))
+        return [] if self._start in (ids[at : at + len(self._start)] for at in (0, skipped)) else self._start
+
     def _grammars(self) -> Grammars:
         with _INDEXING:
             return self._indexed
@@ -198,6 +237,11 @@ class Tokenizer:
     @cached_property
     def _control_ids(self) -> set[int]:
         return set(self._controls.values())
+
+    @cached_property
+    def _stops(self) -> list[str]:
+        ids = generation_defaults(self._assets).stop_tokens
+        return [spelling for spelling, token in self._controls.items() if token in ids or spelling == self.eos_token]
 
     @cached_property
     def _template(self) -> ChatTemplate:

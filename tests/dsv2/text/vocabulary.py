@@ -26,6 +26,10 @@ VOCAB_SIZE = 352  # Padded, as a model's is.
 
 @cache
 def tokenizer_for(template=None, tokens="special"):
+    return Tokenizer(assets_for(template, tokens))
+
+
+def assets_for(template, tokens):
     """With no template, it is DeepSeek-V3.2's. The control tokens are "special", "added" or "absent"."""
     description = PLAIN.settings("tokenizer")
     if tokens != "absent":
@@ -33,7 +37,7 @@ def tokenizer_for(template=None, tokens="special"):
         description["added_tokens"] += [flags | {"id": number, "content": s} for s, number in IDS.items()]
     settings = {"add_bos_token": False, "bos_token": BOS, "eos_token": EOS}
     files = {"tokenizer": json.dumps(description), "tokenizer_config": json.dumps(settings)}
-    return Tokenizer(replace(PLAIN, **files, chat_template=template))
+    return replace(PLAIN, **files, chat_template=template)
 
 
 def spelt(tokenizer, ids):
