@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from dsv2.kernel_choice import set_kernels, use_kernels
     from dsv2.llm import LLM, Completion, Score
     from dsv2.model import Cache, Model
+    from dsv2.model.lora import add_lora
     from dsv2.report import kernel_report
 
 __version__ = "0.1.0"
@@ -21,6 +22,7 @@ __all__ = [
     "Error",
     "Model",
     "Score",
+    "add_lora",
     "kernel_report",
     "load",
     "save",
@@ -37,6 +39,7 @@ _HOMES = {
     "Error": "dsv2.errors",
     "Model": "dsv2.model",
     "Score": "dsv2.llm",
+    "add_lora": "dsv2.model.lora",
     "kernel_report": "dsv2.report",
     "load": "dsv2.checkpoint",
     "save": "dsv2.checkpoint",

@@ -29,6 +29,7 @@ def test_the_public_surface():
         "LLM",
         "Model",
         "Score",
+        "add_lora",
         "kernel_report",
         "load",
         "save",

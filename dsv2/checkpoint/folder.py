@@ -22,7 +22,7 @@ from jax.experimental import multihost_utils
 
 from dsv2.config.fields import Fields
 from dsv2.errors import Error
-from dsv2.files import Location, read_json
+from dsv2.files import Location, as_path, read_json
 
 FORMAT_VERSION = 2
 MANIFEST = "dsv2.json"
@@ -58,12 +58,16 @@ def check_whole(manifest: Fields, weights: Path) -> None:
             raise Error(f"The save is incomplete: {weights / name} {fault}.")
 
 
-def check_destination(destination: Location, overwrite: bool) -> Path:
-    """Refuses a place where saving would destroy something. What a killed save left behind does not count."""
+def local_folder(destination: Location) -> Path:
     if "://" in str(destination):
         raise Error(f"Cannot save to {destination}: give a folder on a mounted file system.")
-    folder = Path(os.path.expanduser(destination)).absolute()
-    with _writing_to(folder):
+    return as_path(destination).absolute()
+
+
+def check_destination(destination: Location, overwrite: bool) -> Path:
+    """Refuses a place where saving would destroy something. What a killed save left behind does not count."""
+    folder = local_folder(destination)
+    with writing_to(folder):
         if (folder / MANIFEST).exists():
             if not overwrite:
                 raise Error(
@@ -71,8 +75,12 @@ def check_destination(destination: Location, overwrite: bool) -> Path:
                 )
             read_manifest(folder)
         elif folder.exists() and set(folder.iterdir()) - {folder / _LOCK, *_saves(folder)}:
-            raise Error(f"{folder} holds files that dsv2 did not save, so it is left alone. Choose an empty folder.")
+            raise other_files_error(folder)
     return folder
+
+
+def other_files_error(folder: Path) -> Error:
+    return Error(f"{folder} holds files that dsv2 did not save in this format, so it is left alone. Choose another.")
 
 
 def write_save(
@@ -84,7 +92,7 @@ def write_save(
     overwrite: bool,
 ) -> None:
     """Every process calls this, and `write_weights` runs on all of them. The first does the rest."""
-    folder = Path(os.path.expanduser(destination)).absolute()
+    folder = local_folder(destination)
 
     def begin() -> int:
         check_destination(destination, overwrite).mkdir(parents=True, exist_ok=True)
@@ -111,11 +119,11 @@ def write_save(
         return number
 
     with ExitStack() as held:
-        number = _on_first_process(begin, folder)
+        number = on_first_process(begin, folder)
         try:
-            with _writing_to(folder):
+            with writing_to(folder):
                 write_weights(_save_folder(folder, number) / WEIGHTS)
-            _on_first_process(commit, folder)
+            on_first_process(commit, folder)
         except Error:
             if jax.process_index() == 0 and _current_save(folder) != number:  # It may be what has filled the disk.
                 shutil.rmtree(_save_folder(folder, number), ignore_errors=True)
@@ -126,13 +134,13 @@ def _current_save(folder: Path) -> int:
     return read_manifest(folder)[0].integer("save") if (folder / MANIFEST).exists() else 0
 
 
-def _on_first_process(action: Callable[[], int], folder: Path) -> int:
-    """Gives every process the first one's positive result, or its failure, so that none is left waiting."""
+def on_first_process(action: Callable[[], int | None], folder: Path) -> int:
+    """Gives every process the first one's positive result, if any, or its failure, so that none is left waiting."""
     result = 0
     try:
         if jax.process_index() == 0:
-            with _writing_to(folder):
-                result = action()
+            with writing_to(folder):
+                result = action() or 1
     finally:
         if jax.process_count() > 1:
             result = int(multihost_utils.broadcast_one_to_all(np.int32(result)))
@@ -160,7 +168,7 @@ def _keep_only(folder: Path, number: int) -> None:
 
 
 @contextmanager
-def _writing_to(folder: Path) -> Iterator[None]:
+def writing_to(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.

@@ -122,32 +122,43 @@ class _Layer:
     prefix: str
 
     def queries(self) -> np.ndarray:
-        member = self._membership()
-        heads = self._interleaved(self._projection("q_proj")) * np.float32(math.sqrt(member.shape[1]))
-        return (member[:, :, None, None] * heads[:, None]).reshape(-1, self.config.hidden_size)
+        return rewrite_queries(self.config, self._projection("q_proj"))
 
     def latent_and_key(self) -> np.ndarray:
-        keys = self._interleaved(self._projection("k_proj")).reshape(-1, self.config.hidden_size)
-        return np.concatenate([self._projection("v_proj") * _SHRINK, keys])
+        return rewrite_keys_and_values(self.config, self._projection("k_proj"), self._projection("v_proj"))
 
     def value_selection(self) -> np.ndarray:
-        return np.kron(self._membership(), np.eye(self.config.v_head_dim, dtype=np.float32))
-
-    def _membership(self) -> np.ndarray:
-        """[heads, groups]: 1 where the head belongs to the group."""
-        groups = self.config.kv_lora_rank // self.config.v_head_dim
-        return np.eye(groups, dtype=np.float32).repeat(self.config.num_attention_heads // groups, axis=0)
-
-    def _interleaved(self, weight: np.ndarray) -> np.ndarray:
-        """[heads, width, hidden], with rope's pairs made neighbours. Llama keeps them half a head apart."""
-        width, hidden = self.config.v_head_dim, self.config.hidden_size
-        return weight.reshape(-1, 2, width // 2, hidden).swapaxes(1, 2).reshape(-1, width, hidden)
+        return np.kron(_membership(self.config), np.eye(self.config.v_head_dim, dtype=np.float32))
 
     def _projection(self, name: str) -> np.ndarray:
         name = f"{self.prefix}.self_attn.{name}.weight"
         weight = np.empty(self.shapes[name], np.float32)
         self.llama[name](tuple(slice(0, size) for size in weight.shape), weight)
         return weight
+
+
+def rewrite_queries(config: Config, weight: np.ndarray) -> np.ndarray:
+    """The rows of `q_proj` from the Llama's. They may have any number of columns, as an adapter's factor has."""
+    member = _membership(config)
+    heads = _interleaved(config, weight) * np.float32(math.sqrt(member.shape[1]))
+    return (member[:, :, None, None] * heads[:, None]).reshape(-1, weight.shape[1])
+
+
+def rewrite_keys_and_values(config: Config, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The rows of `kv_a_proj_with_mqa` from those of the Llama's `k_proj` and `v_proj`."""
+    return np.concatenate([values * _SHRINK, _interleaved(config, keys).reshape(keys.shape)])
+
+
+def _membership(config: Config) -> np.ndarray:
+    """[heads, groups]: 1 where the head belongs to the group."""
+    groups = config.kv_lora_rank // config.v_head_dim
+    return np.eye(groups, dtype=np.float32).repeat(config.num_attention_heads // groups, axis=0)
+
+
+def _interleaved(config: Config, weight: np.ndarray) -> np.ndarray:
+    """[heads, width, columns], with rope's pairs made neighbours. Llama keeps them half a head apart."""
+    width, columns = config.v_head_dim, weight.shape[1]
+    return weight.reshape(-1, 2, width // 2, columns).swapaxes(1, 2).reshape(-1, width, columns)
 
 
 def _read_computed(make: Callable[[], np.ndarray], region: Region, out: np.ndarray) -> None:

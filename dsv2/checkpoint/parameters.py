@@ -6,6 +6,7 @@ from typing import Any
 from flax import nnx
 
 from dsv2.model.layers import QuantisedWeight
+from dsv2.model.lora import unwrapped
 from dsv2_kernels.quantised import Quantised
 
 WEIGHT_DTYPES = ("bfloat16", "float16", "float32")
@@ -39,4 +40,4 @@ def _dotted(path: Iterable[Any]) -> str:
 
 
 def is_router(path: str) -> bool:
-    return path.replace(".base_module", "").endswith(".mlp.gate.weight")
+    return unwrapped(path).endswith(".mlp.gate.weight")

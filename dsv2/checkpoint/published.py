@@ -20,7 +20,7 @@ from dsv2.checkpoint.packed import PackedTensor
 from dsv2.checkpoint.parameters import is_router
 from dsv2.checkpoint.schemes import Scheme, read_scheme
 from dsv2.checkpoint.shards import SINGLE_FILE, Reader, StoredTensor, read_header, read_index
-from dsv2.checkpoint.sources import NO_GGUF, Folder, Source
+from dsv2.checkpoint.sources import ADAPTER_CONFIG, NO_GGUF, Folder, Source
 from dsv2.checkpoint.transfer import transfer
 from dsv2.config import MAX_CONFIG_BYTES, Config, text_model
 from dsv2.config.fields import Fields
@@ -42,6 +42,8 @@ class Published:
     @classmethod
     def open(cls, source: Source) -> "Published":
         path = source.find("config.json")
+        if path is None and source.has(ADAPTER_CONFIG):
+            raise Error(f"{source.name} is a PEFT adapter. Give its base as the model, and it as --adapter (adapter=).")
         if path is None:
             raise Error(f"{source.name} is not a checkpoint: it has no config.json.{NO_GGUF}")
         fields, name = Fields(read_json(path, limit=MAX_CONFIG_BYTES)), f"{source.name}/config.json"

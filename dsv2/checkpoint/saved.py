@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from dsv2.checkpoint.adapters import attach_adapters, describe_adapters
@@ -18,46 +17,34 @@ from dsv2.checkpoint.checksums import survey
 from dsv2.checkpoint.folder import MANIFEST, WEIGHTS, check_whole, read_manifest, write_save
 from dsv2.checkpoint.formats import Shape, arrays_of, quantised_shape, weight_from
 from dsv2.checkpoint.orbax_arrays import read_arrays, stored_shapes, write_arrays
-from dsv2.checkpoint.parameters import WEIGHT_DTYPES, is_router, modules, parameters, weights_of
+from dsv2.checkpoint.parameters import WEIGHT_DTYPES, is_router, parameters, weights_of
 from dsv2.checkpoint.rounding import round_weight
 from dsv2.checkpoint.sources import Folder, some_of
-from dsv2.config import Config, IndexerConfig
+from dsv2.checkpoint.structure import check_shapes, rebuild
+from dsv2.config import Config
 from dsv2.config.fields import Fields
 from dsv2.errors import Error
 from dsv2.files import Location
 from dsv2.memory import bytes_per_device
-from dsv2.model import Model, abstract_model
+from dsv2.model import Model
 from dsv2.text import Assets
-from dsv2_kernels import RouterRule
 from dsv2_kernels.quantised import BITS, Format, Quantised, Weight
 
 BATCH_BYTES = 2**29
 
 
-def save(model: Model, folder: Location, *, overwrite: bool = False) -> None:
-    """Writes the weights, the config, the tokenizer and any `nnx.LoRA` adapters to a folder that `load` reads.
-
-    An earlier save in that folder is replaced only with `overwrite`, and stays whole until the new one is complete.
-    With several processes, all call this with the same folder on a file system that they share.
-    """
-    if not isinstance(model, Model):
-        raise Error(f"save takes a dsv2.Model and then a folder, not a {type(model).__name__}.")
-    weights = weights_of(model)
-    config, adapters = model.config.to_dict(), describe_adapters(model)
-    if Config.from_dict(config) != model.config:
-        raise Error(f"This config cannot be saved: no {model.config.model_type} config.json describes it.")
-    rebuilt = abstract_model(model.config, model.dtype, model.mesh)
-    attach_adapters(rebuilt, adapters)
-    _check_restorable(model, rebuilt)
-    usual, arrays = weights_of(rebuilt), arrays_of(weights)
+def save_orbax(model: Model, folder: Location, *, overwrite: bool) -> None:
+    """An earlier save in the folder stays whole until the new one is complete."""
+    weights, usual = weights_of(model), weights_of(rebuild(model))
+    arrays = arrays_of(weights)
     manifest = {
         "dtype": model.dtype.name,
         "other_dtypes": {path: w.dtype.name for path, w in weights.items() if w.dtype != usual[path].dtype},
-        "adapters": adapters,
+        **describe_adapters(model),
         "quantised": {path: asdict(w.format) for path, w in weights.items() if isinstance(w, Quantised)},
         "checksums": {key: f"{int(survey(array)[0]):08x}" for key, array in arrays.items()},
     }
-    files = {"config.json": json.dumps(config, indent=2) + "\n"} | (model.assets.files() if model.assets else {})
+    files = {"config.json": json.dumps(model.config.to_dict(), indent=2) + "\n"} | (model.assets or Assets()).files()
     write_save(folder, manifest, files, partial(write_arrays, arrays), overwrite=overwrite)
 
 
@@ -78,7 +65,7 @@ class Saved:
     def adapt(self, model: Model) -> None:
         """Gives an abstract model the saved one's adapters and, unless it is being converted, its exact dtypes."""
         with self._naming_the_manifest():
-            attach_adapters(model, self.manifest.table("adapters").values)
+            attach_adapters(model, self.manifest)
             dtypes = self.manifest.table("other_dtypes")
             for path, parameter in parameters(model).items():
                 if path in dtypes and (model.dtype.name == self.dtype or (is_router(path) and self.dtype != "float32")):
@@ -100,7 +87,7 @@ class Saved:
             sources[path] = (
                 jax.tree.map(_divisible, quantised_shape(plain, formats[path])) if path in formats else plain
             )
-        _check_shapes(self.weights, {key: array.shape for key, array in stored.items()}, arrays_of(sources))
+        check_shapes(self.weights, {key: array.shape for key, array in stored.items()}, arrays_of(sources))
         restored: dict[str, Weight] = {}
         for paths in _batches(sources, weights):
             restored |= self._restore({path: sources[path] for path in paths}, weights)
@@ -178,47 +165,3 @@ def _batches(sources: Mapping[str, Any], targets: Mapping[str, Any]) -> Iterator
         batch.append(path)
         held_twice += size
     yield batch
-
-
-def _check_restorable(model: Model, rebuilt: Model) -> None:
-    """What `load` could not give back as it is must not seem to have been saved."""
-    stock = modules(rebuilt)
-    for path, module in sorted(modules(model).items()):
-        if type(module) is not type(stock.get(path)):
-            raise Error(
-                f"Cannot save the {type(module).__name__} at {path}: dsv2 restores only its own modules and nnx.LoRA "
-                "around them. Fold it into the weights, or save nnx.state(model) with Orbax yourself."
-            )
-        for name, usual in vars(stock[path]).items():
-            is_setting = isinstance(usual, int | float | RouterRule | Config | IndexerConfig | None)
-            if is_setting and _effect(getattr(module, name)) != _effect(usual):
-                raise Error(f"Cannot save the change to {path}.{name}: only weights and the config are kept.")
-    weights, wanted = weights_of(model), weights_of(rebuilt)
-    for path, weight in weights.items():
-        if isinstance(weight, Quantised) and path in wanted:
-            wanted[path] = quantised_shape(wanted[path].update(sharding=None), weight.format)
-    arrays = arrays_of(weights)
-    for path, value in arrays.items():
-        if not isinstance(value, jax.Array | np.ndarray) or isinstance(value, jax.core.Tracer):
-            raise Error(f"Cannot save {path}: it is a {type(value).__name__}, which holds no values.")
-        if isinstance(value, jax.Array) and value.is_deleted():
-            raise Error(f"Cannot save {path}: its array was donated or deleted.")
-        if path in weights and value.dtype.name not in WEIGHT_DTYPES:
-            raise Error(f"Cannot save {path}: its dtype is {value.dtype.name}, not one of {', '.join(WEIGHT_DTYPES)}.")
-    _check_shapes("the model", {path: value.shape for path, value in arrays.items()}, arrays_of(wanted))
-
-
-def _effect(setting: Any) -> Any:
-    """What a layer takes from its config that its weights' shapes do not show."""
-    if isinstance(setting, IndexerConfig):
-        return setting.topk, setting.interleaved
-    return setting.softmax_scale if isinstance(setting, Config) else setting
-
-
-def _check_shapes(holder: object, found: Mapping[str, tuple[int, ...]], wanted: Mapping[str, Any]) -> None:
-    for fault, paths in (("lacks", wanted.keys() - found), ("has the unexpected", found.keys() - wanted)):
-        if paths:
-            raise Error(f"Going by its config, {holder} {fault} {some_of(sorted(paths))}.")
-    for path, shape in found.items():
-        if tuple(shape) != wanted[path].shape:
-            raise Error(f"{path} in {holder} has shape {list(shape)}; the config implies {list(wanted[path].shape)}.")

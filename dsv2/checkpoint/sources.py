@@ -16,6 +16,7 @@ from dsv2.files import Location
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
 _CONCURRENT_REQUESTS = 8
+ADAPTER_CONFIG = "adapter_config.json"
 NO_GGUF = " GGUF is not read."
 
 
@@ -47,9 +48,9 @@ class Repository:
     snapshot: Path
 
     @classmethod
-    def open(cls, name: str, revision: str | None) -> "Repository":
-        with _explained(name, "config.json"):
-            config = hub.hf_hub_download(name, "config.json", revision=revision)
+    def open(cls, name: str, revision: str | None, first_file: str) -> "Repository":
+        with _explained(name, first_file):
+            config = hub.hf_hub_download(name, first_file, revision=revision)
         return cls(name, Path(config).parent)
 
     @property
@@ -96,18 +97,22 @@ class Repository:
 type Source = Folder | Repository
 
 
-def open_source(source: Location) -> Source:
-    """A folder that exists wins over a hub id of the same spelling."""
+def open_source(source: Location, first_file: str = "config.json") -> Source:
+    """A folder that exists wins over a hub id of the same spelling. A repository must have `first_file`."""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise Error(f"A checkpoint is a hub id or a folder, not {source!r}.")
     path = Path(os.path.expanduser(source))
     if os.path.isdir(path):
         return Folder(path)
     if os.path.exists(path):
-        raise Error(f"{path} is a file. Give the folder that holds config.json and the .safetensors files.{NO_GGUF}")
+        raise Error(f"{path} is a file. Give the folder that holds {first_file} and the .safetensors files.{NO_GGUF}")
     if isinstance(source, str) and (match := _HUB_ID.fullmatch(source)):
-        return Repository.open(match[1], match[2])
+        return Repository.open(match[1], match[2], first_file)
     raise Error(f"{source} is neither a folder nor a hub id such as deepseek-ai/DeepSeek-V2-Lite-Chat.")
+
+
+def is_same(one: Source, other: Source) -> bool:
+    return one.path.samefile(other.path) if isinstance(one, Folder) and isinstance(other, Folder) else one == other
 
 
 def _require_all(name: str, present: dict[str, bool]) -> None:

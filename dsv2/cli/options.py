@@ -19,6 +19,7 @@ Quantize = Annotated[
     str | None,
     Option("--quantize", help="fp8, int8 or int4 to save memory, or none to expand."),
 ]
+Adapter = Annotated[str | None, Option("--adapter", help="A LoRA in PEFT's format to apply: its folder or hub id.")]
 Mesh = Annotated[str | None, Option("--mesh", help="Shard the model over devices, as in tensor=4,expert=2.")]
 Route = Annotated[
     str | None, Option("--route", help="For sparse models' prefill: mqa, masked, dense, or a measured table's file.")

@@ -17,7 +17,7 @@ from dsv2.text import made_for_chat
 from dsv2_platforms import kernels_used
 
 _LLM_ARGUMENTS = (
-    *("dtype", "quantize", "mesh", "route", "tokenizer", "chat_template"),
+    *("dtype", "quantize", "adapter", "mesh", "route", "tokenizer", "chat_template"),
     *("max_context", "max_batch", "step_tokens", "cache_tokens"),
 )
 

@@ -38,10 +38,10 @@ type Prompts = Iterable[Prompt] | Prompt
 class LLM:
     """Generates with a hub id, a folder or a `Model`; with none of them, with the small default model.
 
-    `dtype`, `quantize`, `mesh` and `route` are those of `dsv2.load`. `tokenizer` and `chat_template` are files that
-    replace the checkpoint's. `max_context` bounds the tokens of a prompt and its answer, `max_batch` the requests that
-    run at once, and `step_tokens` a prefill step. `cache_tokens` fixes the cache's size, which otherwise grows with the
-    work. With `lazy`, the weights are loaded only when they are first needed.
+    `dtype`, `quantize`, `adapter`, `mesh` and `route` are those of `dsv2.load`. `tokenizer` and `chat_template` are
+    files that replace the checkpoint's. `max_context` bounds the tokens of a prompt and its answer, `max_batch` the
+    requests that run at once, and `step_tokens` a prefill step. `cache_tokens` fixes the cache's size, which otherwise
+    grows with the work. With `lazy`, the weights are loaded only when they are first needed.
 
     Every method takes the same settings, which `dsv2.llm.Settings` lists. Calls from any threads and asyncio tasks are
     batched together. Changes to `model` take effect in the next call.
@@ -61,6 +61,7 @@ class LLM:
         step_tokens: int | None = None,
         cache_tokens: int | None = None,
         quantize: str | None = None,
+        adapter: str | Path | None = None,
         lazy: bool = False,
     ) -> None:
         sizes = {"max_batch": max_batch, "step_tokens": step_tokens, "cache_tokens": cache_tokens}
@@ -74,7 +75,9 @@ class LLM:
         placed = source.mesh if isinstance(source, Model) else parse_mesh(mesh)
         self._intake = intake = Intake(source.config, assets, policy, placed, max_context)
         if isinstance(source, Model):
-            _check_unchanged(source, dtype, mesh, quantize)
+            _check_unchanged(source, dtype, mesh, quantize, adapter)
+        else:
+            source = source.with_adapter(adapter)
 
         def start() -> Loop:
             use_persistent_cache()
@@ -305,7 +308,9 @@ def _as_list(prompts: Any) -> list[Any]:
     return [listed] if listed and (is_integer(listed[0]) or is_conversation(listed)) else listed
 
 
-def _check_unchanged(model: Model, dtype: DTypeLike | None, mesh: Mesh | str | None, quantize: str | None) -> None:
+def _check_unchanged(
+    model: Model, dtype: DTypeLike | None, mesh: Mesh | str | None, quantize: str | None, adapter: str | Path | None
+) -> None:
     """Converting would make a second copy of the weights, which later changes to the model would not reach."""
     try:
         same_dtype = dtype is None or jnp.dtype(dtype) == model.dtype
@@ -313,7 +318,8 @@ def _check_unchanged(model: Model, dtype: DTypeLike | None, mesh: Mesh | str | N
         same_dtype = False
     if not same_dtype:
         raise Error(f"dtype is {dtype!r}, but this model is {model.dtype}. Give dtype to dsv2.load or dsv2.Model.")
-    if quantize is not None:
-        raise Error("quantize applies while a checkpoint is read, and this model is loaded. Give it to dsv2.load.")
+    for name, value in (("quantize", quantize), ("adapter", adapter)):
+        if value is not None:
+            raise Error(f"{name} applies while a checkpoint is read, and this model is loaded. Give it to dsv2.load.")
     if mesh is not None and parse_mesh(mesh) != model.mesh:
         raise Error("mesh is not the one that this model lies on. Give mesh to dsv2.load or dsv2.Model.")

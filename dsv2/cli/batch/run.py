@@ -123,7 +123,8 @@ def _run_rows(session: Session, left: Left, results: Results, total: int) -> Non
 
 def _describe_model(name: str, flags: Mapping[str, Any]) -> dict[str, Any]:
     """What `--resume` compares. Files count by their contents, since they may be moved, or replaced in place."""
-    described: dict[str, Any] = {"model": _digest(as_path(name)) if as_path(name).is_dir() else name}
+    sources = {"model": name, "adapter": flags["adapter"]}
+    described = {key: _digest(as_path(s)) if s and as_path(s).is_dir() else s for key, s in sources.items()}
     described |= {flag: flags.get(flag) for flag in ("dtype", "quantize")}
     return described | {flag: flags[flag] and _digest(as_path(flags[flag])) for flag in ("tokenizer", "chat_template")}
 

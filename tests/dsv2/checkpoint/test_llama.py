@@ -7,11 +7,9 @@ import pytest
 import dsv2
 from dsv2.checkpoint import open_checkpoint
 from dsv2.text import Tokenizer, generation_defaults
-from tests.checkpoints import CHECKPOINTS
+from tests.checkpoints import CHECKPOINTS, LLAMA
 from tests.dsv2.checkpoint.weights import bits
 from tests.models import assert_logits, greedy, logits_of
-
-LLAMA = CHECKPOINTS.parent / "llama"
 
 
 def test_a_rewritten_llama_gives_the_originals_logits():

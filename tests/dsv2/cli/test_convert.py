@@ -5,7 +5,7 @@ import pytest
 import dsv2
 from dsv2.cli import main
 from dsv2.text import Tokenizer
-from tests.checkpoints import CHECKPOINTS, WITH_TOKENIZER
+from tests.checkpoints import ADAPTERS, CHECKPOINTS, WITH_TOKENIZER
 from tests.dsv2.checkpoint.weights import bits
 
 
@@ -42,3 +42,19 @@ def test_convert_quantises(tmp_path, capsys):
 def test_two_models_are_refused(tmp_path, capsys):
     assert convert("--model", WITH_TOKENIZER, WITH_TOKENIZER, tmp_path) == 2
     assert "one model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("format", ["safetensors", "peft"])
+def test_convert_writes_for_other_tools(format, tmp_path, capsys):
+    adapter = ADAPTERS / "patterns"
+    dsv2.save(dsv2.load(WITH_TOKENIZER, adapter=adapter), tmp_path / "python", format=format)
+    assert convert(WITH_TOKENIZER, tmp_path / "command", "--adapter", adapter, "--format", format, "--json") == 0
+    assert json.loads(capsys.readouterr().out)["format"] == format
+    [ours], [theirs] = ((tmp_path / name).glob("*.safetensors") for name in ("command", "python"))
+    assert ours.read_bytes() == theirs.read_bytes()
+
+
+@pytest.mark.parametrize("format", ["safetensors", "peft"])
+def test_quantising_for_other_tools_is_refused(format, tmp_path, capsys):
+    assert convert(WITH_TOKENIZER, tmp_path, "--format", format, "--quantize", "int8") == 2
+    assert "--quantize" in capsys.readouterr().err
