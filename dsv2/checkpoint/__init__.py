@@ -46,14 +46,16 @@ _DEFAULT_NOTICE = (
 class Checkpoint:
     """A model whose small files have been read, and whose weights have not been touched."""
 
-    name: str
+    files: Source
     contents: Published | Saved
     notice: str | None = None
     """A line for the user, if they did not choose this model themselves."""
     adapter: PeftAdapter | None = None
     """What `load` puts on the model."""
-    holds_adapter: Source | None = None
-    """The checkpoint's own files, if an adapter lies among them."""
+
+    @property
+    def name(self) -> str:
+        return self.files.name
 
     @property
     def config(self) -> Config:
@@ -103,7 +105,7 @@ class Checkpoint:
     ) -> Model:
         model, quantize = self._plain_model(dtype, mesh, route), self._or_default(quantize)
         self._shapes_that_fit(model, self.contents, quantize)
-        if self.holds_adapter and not (self.adapter and is_same(self.adapter.source, self.holds_adapter)):
+        if self.files.find(ADAPTER_CONFIG) and not (self.adapter and is_same(self.adapter.source, self.files)):
             warnings.warn(
                 f"{self.name} also holds a PEFT adapter, which is not applied. To apply it, give --adapter {self.name} "
                 "(adapter= in Python).",
@@ -153,9 +155,9 @@ class Checkpoint:
 
 def open_checkpoint(source: Location | None = None) -> Checkpoint:
     files = open_source(llama.DEFAULT_MODEL if source is None else source)
-    contents = Saved.open(files.path) if isinstance(files, Folder) and is_saved(files.path) else Published.open(files)
-    notice = _DEFAULT_NOTICE if source is None else None
-    return Checkpoint(files.name, contents, notice, holds_adapter=files if files.find(ADAPTER_CONFIG) else None)
+    if isinstance(files, Folder) and is_saved(files.path):
+        return Checkpoint(files, Saved.open(files.path))
+    return Checkpoint(files, Published.open(files), _DEFAULT_NOTICE if source is None else None)
 
 
 def load(

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from dsv2.presets import PRESETS
-from tests.checkpoints import CHECKPOINTS
+from tests.checkpoints import ADAPTERS, CHECKPOINTS
 
 FILES = {path.name: path.read_bytes() for path in (CHECKPOINTS / "v3-fp8").iterdir()}
 COMMIT = "c" * 40
@@ -23,6 +23,7 @@ REPOSITORIES = {
     "nvfp4": FILES | {"config.json": json.dumps(PRESETS["v3"].to_dict()).encode(), "hf_quant_config.json": NVFP4},
     "whole": FILES,
     "mirror": FILES,
+    "lora": {path.name: path.read_bytes() for path in (ADAPTERS / "per-expert").iterdir()},
     "partial": {name: data for name, data in FILES.items() if name != SECOND},
     "huge": FILES
     | {"config.json": json.dumps(PRESETS["v3"].with_layers(1).to_dict() | {"vocab_size": 2**30}).encode()},
@@ -32,13 +33,15 @@ import json, sys, huggingface_hub, dsv2
 
 def outcome(name):
     try:
+        if name == "lora":
+            return dsv2.load("test/whole", adapter="test/lora").layers[0].self_attn.o_proj.scale
         return dsv2.load(f"test/{name}").config.model_type
     except dsv2.Error as error:
         return str(error)
 
 online = {name: outcome(name) for name in sys.argv[1:]}
 huggingface_hub.constants.HF_HUB_OFFLINE = True
-print(json.dumps(online | {f"offline {name}": outcome(name) for name in ("whole", "unseen")}))
+print(json.dumps(online | {f"offline {name}": outcome(name) for name in ("whole", "lora", "unseen")}))
 """
 
 
@@ -96,6 +99,10 @@ def test_a_hub_id_is_downloaded_once_and_then_works_offline(visit):
         FILES.keys() - {"expected.npz"}
     )
     assert "HF_HUB_OFFLINE" in outcomes["offline unseen"]
+
+
+def test_an_adapter_may_be_a_hub_id(visit):
+    assert visit[0]["lora"] == visit[0]["offline lora"] == 1.5
 
 
 def test_a_downloaded_model_loads_when_the_network_has_gone(visit):

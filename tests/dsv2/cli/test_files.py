@@ -9,7 +9,7 @@ import time
 import pytest
 
 import dsv2
-from tests.checkpoints import CHECKPOINTS, WITH_TOKENIZER
+from tests.checkpoints import ADAPTERS, CHECKPOINTS, WITH_TOKENIZER
 
 PROMPTS = ["First, a longer one than the others are.", "Café 😀", "{not JSON}", "4"]
 
@@ -148,6 +148,15 @@ def test_a_model_is_known_by_its_files_and_not_by_their_place(generate, tmp_path
     (moved / "model.safetensors").write_bytes(weights)
     run = generate(PLAIN, "--resume")
     assert run.status == 2 and "made with model 'sha256:" in run.err
+
+
+def test_an_adapter_is_known_by_its_files(generate, tmp_path):
+    assert generate(PLAIN, "--adapter", ADAPTERS / "patterns").status == 0
+    moved = shutil.copytree(ADAPTERS / "patterns", tmp_path / "moved")
+    assert generate(PLAIN, "--resume", "--adapter", moved).status == 0
+    assert "made with adapter 'sha256:" in generate(PLAIN, "--resume").err
+    shutil.copy(ADAPTERS / "llama" / "adapter_model.safetensors", moved)
+    assert "made with adapter 'sha256:" in generate(PLAIN, "--resume", "--adapter", moved).err
 
 
 def test_a_saved_model_is_known_by_its_config_too(generate, tmp_path, monkeypatch):
