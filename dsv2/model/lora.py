@@ -71,7 +71,7 @@ class LoRAExperts(nnx.Module):
     """Routed experts with an adapter each, on some or all of their three projections.
 
     A call adds the updates to a copy of the weights, so the experts' kernels serve as they are, forward and backward.
-    The backward pass makes that copy again, and so only one layer's exists at a time.
+    The backward pass makes that copy again, so none is kept for it.
     """
 
     def __init__(self, base_module: Experts) -> None:
@@ -92,9 +92,9 @@ class LoRAExperts(nnx.Module):
         for name in STACKS:
             stack = getattr(experts, name)[...][needed]
             if (adapter := getattr(self, name)) is not None:
-                # Tied to x, or XLA could merge every layer's weights at the start of the program.
-                x, a = jax.lax.optimization_barrier((x, adapter.lora_a[needed]))
-                stack = unpacked_after(x, stack) + Update(a, adapter.lora_b[needed], adapter.scale).matrix(x.dtype)
+                # Tied to x, or XLA could merge all layers' weights first, and reduce all their gradients last.
+                x, a, b = jax.lax.optimization_barrier((x, adapter.lora_a[needed], adapter.lora_b[needed]))
+                stack = unpacked_after(x, stack) + Update(a, b, adapter.scale).matrix(x.dtype)
             setattr(experts, name, Frozen(stack))
         return experts(x, ids, *rest)
 

@@ -307,6 +307,7 @@ options = {"cluster_detection_method": "deactivate", "coordinator_bind_address":
 jax.distributed.initialize(address, 2, int(rank), **options)
 import dsv2
 from dsv2.checkpoint.shards import StoredTensor
+from flax import nnx
 
 read, counts = StoredTensor.read, []
 StoredTensor.read = lambda tensor, region, out: (counts.append((tensor.name, out.size)), read(tensor, region, out))
@@ -317,6 +318,12 @@ dsv2.save(model, folder + "/sharded")
 dsv2.save(whole, folder + "/whole")
 with pytest.raises(dsv2.Error):
     dsv2.save(model, folder + "/sharded")
+dsv2.add_lora(model, ["experts.*", "o_proj"], rngs=nnx.Rngs(0))
+for format in ("safetensors", "peft"):
+    dsv2.save(model, f"{folder}/{format}", format=format)
+    with pytest.raises(dsv2.Error):
+        dsv2.save(model, f"{folder}/{format}", format=format)
+dsv2.load(source, mesh="expert=4", adapter=folder + "/peft")
 for saved in ("sharded", "whole"):
     restored = dsv2.load(f"{folder}/{saved}", mesh="expert=4")
     for got, want in zip(jax.tree.leaves(restored), jax.tree.leaves(whole), strict=True):
@@ -338,5 +345,6 @@ def test_two_processes_read_their_own_slices_and_save_together(tmp_path):
     assert (
         bits(dsv2.load(tmp_path / "sharded"))
         == bits(dsv2.load(tmp_path / "whole"))
+        == bits(dsv2.load(tmp_path / "safetensors"))
         == bits(dsv2.load(CHECKPOINTS / "v3"))
     )
