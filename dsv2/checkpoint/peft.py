@@ -38,6 +38,7 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"base_model\.model\.(?:model\.)?(.+)\.lora_([AB])\.weight")
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(0|[1-9][0-9]{0,8})\.(\w+)")
+_BARE = re.compile(r".+\.mlp\.(gate|experts(\.base_layer)?)")  # Modules whose parameters PEFT targets by name.
 _HEAD = f"{_PREFIX}lm_head.base_layer.weight"  # PEFT keeps the head's own weight beside its adapter.
 
 type Shapes = Mapping[str, tuple[int, ...]]
@@ -82,7 +83,11 @@ class PeftAdapter:
             raise Error(f"{source.name} has no {WEIGHTS_FILE}. Pickles, such as adapter_model.bin, are not read.")
         tensors = read_header(source.fetch([WEIGHTS_FILE])[WEIGHTS_FILE])
         head = tensors.pop(_HEAD, None)
-        return cls(source, config, _pairs(source.name, tensors), head)
+        pairs = _pairs(source.name, tensors)
+        linear = (name for name in pairs if not _BARE.fullmatch(name))
+        if stray := [name for name in linear if not config.targets(_their_name(name))]:
+            raise Error(f"{source.name} has adapters that its {ADAPTER_CONFIG} does not target: {some_of(stray)}.")
+        return cls(source, config, pairs, head)
 
     def read(self, model: Model) -> Fitted:
         """Needs only the model's shapes."""

@@ -3,21 +3,24 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dsv2.config.fields import Fields
 from dsv2.errors import Error
 from dsv2.model.lora import Update
+from dsv2.text.assets import as_list
 
-_READ = {"peft_type", "task_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias"}
+_READ = {
+    *("peft_type", "task_type", "bias", "init_lora_weights", "r", "lora_alpha", "use_rslora"),
+    *("rank_pattern", "alpha_pattern", "target_modules", "exclude_modules", "layers_to_transform"),
+}
 _WITHOUT_EFFECT = {
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode", "runtime_config"),
-    # The tensors show what these chose.
-    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("target_parameters", "layers_pattern"),  # The tensors show what these chose.
     # These bear only on training, or on an option that is refused.
-    *("lora_dropout", "init_lora_weights", "eva_config", "megatron_core", "qalora_group_size"),
+    *("lora_dropout", "eva_config", "megatron_core", "qalora_group_size"),
 }
 # The others, such as PiSSA and LoftQ, change the base model's weights too.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -30,6 +33,10 @@ class PeftConfig:
     ranks: Mapping[re.Pattern[str], int]
     alphas: Mapping[re.Pattern[str], float]
     rank_stabilised: bool
+    targeted: re.Pattern[str]
+    excluded: re.Pattern[str]
+    layers: Sequence[int]
+    """Those that are targeted. If there are none, all are."""
 
     @classmethod
     def read(cls, fields: Fields) -> "PeftConfig":
@@ -45,10 +52,19 @@ class PeftConfig:
         return cls(
             fields.integer("r", 8),
             fields.number("lora_alpha", 8, zero=True),
-            {_pattern(key): ranks.integer(key) for key in ranks.values},
-            {_pattern(key): alphas.number(key, zero=True) for key in alphas.values},
+            {_ending(key): ranks.integer(key) for key in ranks.values},
+            {_ending(key): alphas.number(key, zero=True) for key in alphas.values},
             fields.flag("use_rslora", False),
+            _modules(fields, "target_modules"),
+            _modules(fields, "exclude_modules"),
+            as_list(fields.values.get("layers_to_transform")),
         )
+
+    def targets(self, name: str) -> bool:
+        """Whether PEFT would apply an adapter to the linear module that transformers calls `name`."""
+        layer = re.match(r"model\.layers\.(\d+)\.", name)
+        in_layers = not (layer and self.layers) or int(layer[1]) in self.layers
+        return in_layers and bool(self.targeted.fullmatch(name)) and not self.excluded.fullmatch(name)
 
     def rank_and_scale(self, name: str) -> tuple[int, float]:
         """For the module or parameter that transformers calls `name`."""
@@ -74,8 +90,19 @@ def write_peft_config(modules: Mapping[str, Update], parameters: Mapping[str, Up
     }
 
 
-def _pattern(key: str) -> re.Pattern[str]:
+def _modules(fields: Fields, key: str) -> re.Pattern[str]:
+    """PEFT takes a regular expression for a module's whole name, or a list of endings."""
+    if isinstance(given := fields.get(key, []), str):
+        return _compiled(".*" if given == "all-linear" else given)
+    return _ending("|".join(re.escape(str(name)) for name in as_list(given)))
+
+
+def _ending(pattern: str) -> re.Pattern[str]:
+    return _compiled(rf"(.*\.)?({pattern})$")
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
     try:
-        return re.compile(rf"(.*\.)?({key})$")
+        return re.compile(pattern)
     except re.error as error:
-        raise Error(f"The pattern {key!r:.80} is not a regular expression: {error.msg}.") from None
+        raise Error(f"The pattern {pattern!r:.80} is not a regular expression: {error.msg}.") from None

@@ -56,7 +56,7 @@ def test_an_adapter_for_each_expert_on_a_quantised_base_on_a_mesh():
     assert_pefts_logits(model, "per-expert")
 
 
-@pytest.mark.parametrize("name", ["patterns", "llama"])
+@pytest.mark.parametrize("name", ["patterns", pytest.param("llama", marks=pytest.mark.slow)])
 def test_a_merged_export_gives_pefts_logits(name, tmp_path):
     dsv2.save(adapted(name), tmp_path, format="safetensors")
     merged = dsv2.load(tmp_path)
@@ -123,6 +123,9 @@ def test_an_adapter_beside_its_base_is_applied_or_named(copy):
         ({"layer_replication": [[0, 2]]}, "layer_replication"),
         ({"an_option_of_tomorrow": 1}, "an_option_of_tomorrow"),
         ({"alpha_pattern": {"(": 1}}, "not a regular expression"),
+        ({"layers_to_transform": 1}, r"does not target: layers\.0\."),
+        ({"exclude_modules": r".*1\.self_attn\.o_proj"}, r"does not target: layers\.1\.self_attn\.o_proj\.$"),
+        ({"target_modules": ["proj", "lm_head"]}, "does not target: .* and 5 more"),
         ({"r": 5}, "a rank of 5 imply"),
     ],
 )
@@ -160,10 +163,17 @@ def test_the_wrong_folder_is_named(copy):
 
 
 def test_an_llm_takes_an_adapter():
-    want = np.load(ADAPTERS / "patterns" / "expected.npz")
     llm = dsv2.LLM(BASES["patterns"], dtype="float32", adapter=ADAPTERS / "patterns")
-    [done] = llm.generate(want["tokens"][0, :9].tolist(), max_tokens=1, temperature=0, stop_tokens=[])
-    assert done.token_ids[0] == want["logits"][0, 8].argmax()
-    np.testing.assert_allclose(done.logprobs[0], nnx.log_softmax(want["logits"][0, 8]).max(), atol=1e-4)
+    assert bits(llm.model) == bits(adapted("patterns"))
     with pytest.raises(dsv2.Error, match="adapter applies while a checkpoint is read"):
         dsv2.LLM(llm.model, adapter=ADAPTERS / "patterns")
+
+
+@pytest.mark.slow
+def test_generation_uses_the_adapter():
+    want, model = np.load(ADAPTERS / "patterns" / "expected.npz"), adapted("patterns")
+    prompt = want["tokens"][0, :9].tolist()
+    [done] = dsv2.LLM(model).generate(prompt, max_tokens=3, temperature=0, stop_tokens=[])
+    np.testing.assert_allclose(done.logprobs[0], nnx.log_softmax(want["logits"][0, 8]).max(), atol=1e-4)
+    in_one_pass = nnx.log_softmax(logits_of(model, np.array([[*prompt, *done.token_ids]]))[0, 8:-1])
+    np.testing.assert_allclose(done.logprobs, in_one_pass.max(-1), atol=1e-4)
