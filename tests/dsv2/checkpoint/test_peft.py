@@ -91,6 +91,7 @@ def test_an_adapter_for_the_rewritten_llama_says_so_and_reads_back(tmp_path):
     np.testing.assert_array_equal(added(adapted("llama", tmp_path))[path], added(model)[path])
 
 
+@pytest.mark.slow
 def test_orbax_keeps_adapters_apart_and_the_rest_frozen(tmp_path):
     model = adapted("all-linear")
     model.norm.weight = nnx.Param(model.norm.weight[...])

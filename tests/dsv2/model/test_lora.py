@@ -27,7 +27,7 @@ def test_gradients_reach_only_the_adapters_and_follow_from_transformers():
         assert not np.asarray(got[f"{path}.lora_a"]).any()
 
 
-@pytest.mark.parametrize("quantize", ["none", "fp8"])
+@pytest.mark.parametrize("quantize", ["none", pytest.param("fp8", marks=pytest.mark.slow)])
 def test_a_few_tokens_merge_only_their_experts_to_the_same_effect(quantize):
     model, rng = load("v3-fp8", quantize=quantize), np.random.default_rng(0)
     a, b, x = (rng.standard_normal(shape, np.float32) for shape in ((8, 40, 2), (8, 2, 12), (4, 40)))
