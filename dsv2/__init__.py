@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from dsv2.errors import Error
     from dsv2.kernel_choice import set_kernels, use_kernels
     from dsv2.llm import LLM, Completion, Score
-    from dsv2.model import Cache, Model
+    from dsv2.model import Cache, Edit, Model
     from dsv2.model.lora import add_lora
     from dsv2.report import kernel_report
 
@@ -19,6 +19,7 @@ __all__ = [
     "Cache",
     "Completion",
     "Config",
+    "Edit",
     "Error",
     "Model",
     "Score",
@@ -36,6 +37,7 @@ _HOMES = {
     "Cache": "dsv2.model",
     "Completion": "dsv2.llm",
     "Config": "dsv2.config",
+    "Edit": "dsv2.model",
     "Error": "dsv2.errors",
     "Model": "dsv2.model",
     "Score": "dsv2.llm",

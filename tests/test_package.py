@@ -25,6 +25,7 @@ def test_the_public_surface():
         "Cache",
         "Completion",
         "Config",
+        "Edit",
         "Error",
         "LLM",
         "Model",

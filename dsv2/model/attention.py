@@ -102,7 +102,7 @@ class Attention(nnx.Module):
             rotate_tail(q, layout.cos, layout.sin),
             new_rows,
             pages,
-            step,
+            layout,
             top_k,
             expand=self._expand,
             scale=self.config.softmax_scale,

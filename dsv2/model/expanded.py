@@ -11,14 +11,17 @@ from jaxtyping import Array, Float, Int
 import dsv2_kernels as ops
 from dsv2.model.cache import PAGE_SIZE
 from dsv2.model.sharding import REPLICATED, SHARDED, on_each_device
-from dsv2.model.step import Step, locate
+from dsv2.model.step import TokenLayout, locate
+from dsv2_kernels.mla_prefill import mask_shape
+
+type Attended = tuple[Array, Array]  # The output and the log-sum-exp.
 
 
 def attend_expanded(
     q: Float[Array, "tokens heads nope+rope"],
     new_rows: Float[Array, "tokens latent+rope"],
     pages: Float[Array, "pages page_size latent+rope"],
-    step: Step,
+    layout: TokenLayout,
     top_k: Int[Array, "tokens k"] | None,
     *,
     expand: Callable[[Array], tuple[Array, Array]],
@@ -27,34 +30,74 @@ def attend_expanded(
     mesh: Mesh | None,
 ) -> Float[Array, "tokens heads value"]:
     """`expand` turns cache rows into keys and values. With `top_k`, each query sees only those positions."""
-    plan = step.plan
+    step, plan = layout.step, layout.step.plan
     lone = len(step.query_lens) == 1 and not plan.context_chunk
+    q, top_k = layout.pack(q), None if top_k is None else layout.pack(top_k)
 
-    def attend(rows: Array, spans: ops.Spans, first_keys: Array, longest: int) -> tuple[Array, Array]:
+    def attend(k: Array, v: Array, spans: ops.Spans, first_keys: Array, longest: int) -> Attended:
         mask = None
-        if top_k is not None:
+        if top_k is not None:  # It lies within the query's document.
             mask = ops.pack_mask(top_k, spans, first_keys, queries=plan.query_bucket, keys=longest)
+        elif layout.document_starts is not None:
+            mask = _document_mask(layout, layout.document_starts)
         kernel = partial(ops.mla_prefill, scale=scale, output_scale=output_scale, lone=lone)
         return on_each_device(
             mesh,
             lambda q, k, v, spans, mask: tuple(kernel(q, k, v, spans, mask=mask)),
             (SHARDED, SHARDED, SHARDED, REPLICATED, REPLICATED),
             (SHARDED, SHARDED),
-        )(q, *expand(rows), spans, mask)
+        )(q, k, v, spans, mask)
 
     starts, lens, cached = step.query_starts, step.query_lens, step.context_lens
-    out, lse = attend(new_rows, ops.Spans(starts, lens, starts, lens, jnp.zeros_like(lens)), cached, plan.query_bucket)
+    own = ops.Spans(starts, lens, starts, lens, jnp.zeros_like(lens))
+    k, v = map(layout.pack, expand(new_rows))
+    out, lse = attend(k, v, own, cached, plan.query_bucket)
     if not (size := plan.context_chunk):
-        return out
+        return layout.unpack(out)
 
     # All sequences' contexts are laid back to back and cut into chunks, so a chunk is full however uneven they are.
-    def add_chunk(chunk: Array, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
+    def add_chunk(chunk: Array, so_far: Attended) -> Attended:
         slots = step.slots(*locate(chunk * size + jnp.arange(size), cached))
         rows = jnp.where(slots[:, None] >= 0, pages[slots // PAGE_SIZE, slots % PAGE_SIZE], 0)
         origins = jnp.cumsum(cached) - cached - chunk * size  # Of each context, relative to this chunk.
         first, last = jnp.clip(-origins, 0, cached), jnp.clip(size - origins, 0, cached)
         spans = ops.Spans(starts, lens, jnp.clip(origins, 0, size), last - first, jnp.full_like(lens, size))
-        return ops.merge_attention(*so_far, *attend(rows, spans, first, size))
+        k, v = expand(rows)
+        return ops.merge_attention(*so_far, *attend(k, v, spans, first, size))
 
     chunks = (cached.sum() + size - 1) // size
-    return jax.lax.fori_loop(0, chunks, add_chunk, (out.astype(jnp.float32), lse))[0].astype(q.dtype)
+    most = -(-step.page_table.size * PAGE_SIZE // size)
+    out, _ = _bounded_loop(chunks, most, add_chunk, (out.astype(jnp.float32), lse))
+    return layout.unpack(out.astype(q.dtype))
+
+
+def _document_mask(layout: TokenLayout, starts: Int[Array, " tokens"]) -> Int[Array, "batch padded words"]:
+    """The bits of the keys from each query's document on. A span for each document would need their static number."""
+    length = layout.step.plan.query_bucket
+    batch, padded, words = mask_shape(len(layout.step.query_lens), length, length)
+    by_position = jnp.zeros_like(starts, shape=(batch, padded)).at[layout.sequences, layout.positions]
+    hidden_bits = by_position.set(starts, mode="drop", wrap_negative_indices=False)[..., None] - 32 * jnp.arange(words)
+    return jnp.where(hidden_bits < 32, -1 << hidden_bits.clip(0, 31), 0).astype(jnp.int32)
+
+
+def _bounded_loop[State](count: Array, most: int, body: Callable[[Array, State], State], state: State) -> State:
+    """`fori_loop(0, count, ...)`. JAX cannot reverse that, so derivatives come from `most` turns, some of them idle."""
+    traced = jax.make_jaxpr(body)(count, state)  # A derivative rule must be given what the body closes over.
+
+    def turn(closure: list[Array], index: Array, state: State) -> State:
+        leaves, tree = jax.tree.flatten(state)
+        return jax.tree.unflatten(tree, jax.core.eval_jaxpr(traced.jaxpr, closure, index, *leaves))
+
+    @jax.custom_jvp
+    def loop(count: Array, closure: list[Array], state: State) -> State:
+        return jax.lax.fori_loop(0, count, partial(turn, closure), state)
+
+    def reversible(count: Array, closure: list[Array], state: State) -> State:
+        @jax.checkpoint
+        def turn_if_needed(index: Array, state: State) -> State:
+            return jax.lax.cond(index < count, partial(turn, closure, index), lambda state: state, state)
+
+        return jax.lax.fori_loop(0, most, turn_if_needed, state)
+
+    loop.defjvp(partial(jax.jvp, reversible))
+    return loop(count, list(traced.consts), state)

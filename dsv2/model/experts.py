@@ -1,18 +1,20 @@
 """The feed-forward half of a layer: one gated MLP, or a few routed experts beside the shared ones."""
 
+from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 import dsv2_kernels as ops
 from dsv2.config import Config
-from dsv2.model.capture import Recorder
 from dsv2.model.layers import Init, Layer, Linear, effective_weight, fold_norm, is_stock, project
 from dsv2.model.sharding import AXES, COLUMN_PARALLEL, REPLICATED, ROW_PARALLEL, on_each_device
+from dsv2.model.tap import Tap, take_offered
+from dsv2_kernels.formulas import matmul
 
 _UP, _DOWN = P("expert", "tensor", None), P("expert", None, "tensor")
 
@@ -75,19 +77,23 @@ class MoE(nnx.Module):
         x: Float[Array, "... hidden"],
         norm: Layer | None = None,
         residual: Float[Array, "tokens hidden"] | None = None,
-        live: Bool[Array, " tokens"] | None = None,
-        record: Recorder | None = None,
+        tap: Tap | None = None,
     ) -> Float[Array, "... hidden"]:
-        """residual + experts(norm(x)). Rows that are not `live` choose no expert."""
+        """residual + experts(norm(x)). The `tap` knows which rows are padding, and those choose no expert."""
         rows = x.reshape(-1, x.shape[-1])
-        normed, ids, weights = self._choose(rows, norm, live)
-        if record is not None:
-            record("experts", lambda: ids)
-            record("expert_weights", lambda: weights)
+        tap = tap or take_offered(len(rows))
+        router = effective_weight(self.gate, "the router's gate", rows.shape[-1], x.dtype)
+        normed, ids, weights = self._choose(rows, router, norm, None if tap is None else tap.layout.live)
+        if tap is not None:
+            logits = cache(lambda: matmul(normed, router, jnp.float32))  # The kernel does not give them back.
+            tap.record("router_logits", logits)
+            chosen, ids = ids, tap("experts", ids)
+            if tap.changes("experts"):
+                ids, weights = self._reweigh(logits(), ids, chosen, weights)
+            weights = tap("expert_weights", weights)
         return self._mix(normed, ids, weights, jnp.zeros_like(rows) if residual is None else residual).reshape(x.shape)
 
-    def _choose(self, x: Array, norm: Layer | None, live: Array | None) -> tuple[Array, ...]:
-        router = effective_weight(self.gate, "the router's gate", x.shape[-1], x.dtype)
+    def _choose(self, x: Array, router: Array, norm: Layer | None, live: Array | None) -> tuple[Array, ...]:
         inputs, gain, eps = fold_norm(x, norm)
 
         def choose(x: Array, router: Array, bias: Array | None, gain: Array | None, live: Array) -> tuple[Array, ...]:
@@ -95,6 +101,19 @@ class MoE(nnx.Module):
 
         bias = _selection_bias(self.gate)
         return on_each_device(self.mesh, choose, REPLICATED, REPLICATED)(inputs, router, bias, gain, live)
+
+    def _reweigh(self, logits: Array, ids: Array, chosen: Array, weights: Array) -> tuple[Array, Array]:
+        """Where `ids` are not those that the router had `chosen`, the weights that its rule gives them. -1 is none."""
+        scores = jax.nn.softmax(logits) if self.rule.scoring == "softmax" else jax.nn.sigmoid(logits)
+        # A compiled program cannot raise, and would skip an expert that does not exist: it gets a weight of NaN.
+        unknown = (ids < -1) | (ids >= logits.shape[1])
+        ids = jnp.where(unknown, 0, ids)
+        shares = jnp.where(ids < 0, 0, jnp.take_along_axis(scores, ids, axis=1))
+        if self.rule.renormalise:
+            total = shares.sum(-1, keepdims=True)
+            shares /= jnp.where(total > 0, total, 1)
+        weights = jnp.where((ids != chosen).any(-1, keepdims=True), shares * self.rule.scale, weights)
+        return ids, jnp.where(unknown, jnp.nan, weights)
 
     def _mix(self, x: Array, ids: Array, weights: Array, residual: Array) -> Array:
         if (shared := self.shared_experts) is None:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -12,8 +13,10 @@ from dsv2.model.layers import Init, Layer, LayerNorm, Linear, project
 from dsv2.model.rope import rotate_head
 from dsv2.model.sharding import REPLICATED, on_each_device
 from dsv2.model.step import TokenLayout
-from dsv2_kernels.formulas import write_rows
+from dsv2_kernels.formulas import contract, write_rows
 from dsv2_kernels.routing import Route
+
+_PRODUCTS_AT_A_TIME = 2**26
 
 
 class Indexer(nnx.Module):
@@ -42,16 +45,48 @@ class Indexer(nnx.Module):
         rotate = partial(rotate_head, cos=layout.cos, sin=layout.sin, interleaved=config.interleaved)
 
         key, weights = project(x, self.wk, self.weights_proj, norm=norm, dtype=jnp.float32)
-        pages = write_rows(pages, layout.slots, rotate(self.k_norm(key)[:, None])[:, 0].astype(pages.dtype))
+        key = rotate(self.k_norm(key)[:, None])[:, 0].astype(pages.dtype)
+        pages = write_rows(pages, layout.slots, key)
         if step.route is Route.DENSE:
             return None, pages
 
         [q] = project(q_latent, self.wq_b, norm=q_norm)
         q = rotate(q.reshape(len(x), config.heads, config.head_dim))
         weights *= (config.heads * config.head_dim) ** -0.5
+        if layout.document_starts is not None:
+            return _top_in_documents(q, weights, key, layout, config.topk), pages
         # The operation takes its queries back to back; in a decode step an empty sequence has a row too.
         lens = jnp.ones_like(step.query_lens) if step.is_decode else step.query_lens
         top_k = on_each_device(self.mesh, partial(ops.index_topk, k=config.topk), REPLICATED, REPLICATED)(
-            q, weights, pages, step.page_table, lens, step.context_lens
+            layout.pack(q), layout.pack(weights), pages, step.page_table, lens, step.context_lens
         )
-        return jnp.where(layout.live[:, None], top_k, -1), pages
+        return jnp.where(layout.live[:, None], layout.unpack(top_k), -1), pages
+
+
+def _top_in_documents(
+    q: Float[Array, "tokens heads width"],
+    weights: Float[Array, "tokens heads"],
+    keys: Float[Array, "tokens width"],
+    layout: TokenLayout,
+    k: int,
+) -> Int[Array, "tokens k"]:
+    """`index_topk` for packed documents, which that operation cannot keep apart: it reads a sequence from its start."""
+    batch, length = len(layout.step.query_lens), layout.step.plan.query_bucket
+
+    def in_sequence(sequence: tuple[Array, ...]) -> Array:
+        keys, q, weights, starts, positions = sequence
+
+        def for_query(query: tuple[Array, ...]) -> Array:
+            q, weights, start, position = query
+            scores = (weights[:, None] * jax.nn.relu(contract("hd,sd->hs", q, keys, jnp.float32))).sum(0)
+            scores = jnp.where(scores == 0, 0, scores)  # top_k would rank -0 below 0.
+            visible = (start <= positions) & (positions <= position)
+            _, best = jax.lax.top_k(jnp.where(visible, scores, -jnp.inf), min(k, length))
+            return jnp.where(visible, positions, -1)[best]
+
+        block = min(max(_PRODUCTS_AT_A_TIME // weights.size, 1), length)
+        return jax.lax.map(for_query, (q, weights, starts, positions), batch_size=block)
+
+    rows = jax.lax.stop_gradient((keys, q, weights, layout.document_starts, layout.positions))
+    top = jax.lax.map(in_sequence, jax.tree.map(lambda x: x.reshape(batch, length, *x.shape[1:]), rows))
+    return jnp.pad(top.reshape(len(q), -1), ((0, 0), (0, max(k - length, 0))), constant_values=-1)

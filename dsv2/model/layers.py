@@ -103,6 +103,12 @@ def is_stock(*modules: Any) -> bool:
     return all(type(module) in (Linear, Embedding, RMSNorm) for module in modules)
 
 
+def has_foreign_module(model: nnx.Module) -> bool:
+    """Whether the model calls anything that a user has put into it."""
+    called = (node for _, node in nnx.iter_graph(model) if callable(node) and not isinstance(node, nnx.Variable | Mesh))
+    return any(not type(node).__module__.startswith("dsv2.") for node in called)
+
+
 def fold_norm(x: Array, norm: Layer | None) -> tuple[Array, Array | None, float]:
     """The input, weight and epsilon with which a kernel applies `norm`; a replaced norm is applied here instead."""
     if isinstance(norm, RMSNorm) and is_stock(norm):

@@ -1,4 +1,4 @@
-"""Between the padded batches that users hold and the packed rows that the layers take."""
+"""Between the padded batches that users hold and the packed rows that attention takes, and checks on both."""
 
 import operator
 from dataclasses import dataclass
@@ -18,24 +18,25 @@ class Packing:
     real: Bool[Array, "batch length"]
 
     @property
-    def lengths(self) -> Int[Array, " batch"]:
-        return self.real.sum(-1, dtype=jnp.int32)
+    def _places(self) -> Int[Array, " tokens"]:
+        """Where each row of the flattened batch goes: the real ones first, in order, and then the padding."""
+        real = self.real.ravel()
+        return jnp.where(real, jnp.cumsum(real), real.sum() + jnp.cumsum(~real)) - 1
 
-    @property
-    def _rows(self) -> Int[Array, "batch length"]:
-        """Each token's packed row; out of range for padding."""
-        return jnp.where(self.real, jnp.cumsum(self.real).reshape(self.real.shape) - 1, self.real.size)
-
-    def pack(self, tokens: Int[Array, "batch length"]) -> Int[Array, " tokens"]:
-        return jnp.zeros(tokens.size, jnp.int32).at[self._rows].set(tokens, mode="drop")
+    def pack(self, rows: Array) -> Array:
+        order = jnp.zeros_like(self._places).at[self._places].set(jnp.arange(len(rows)), unique_indices=True)
+        return rows.at[order].get(unique_indices=True, mode="promise_in_bounds")
 
     def unpack(self, packed: Array) -> Array:
-        """[tokens, ...] as [batch, length, ...], with 0 at the padding, or -1 if the values are indices."""
-        blank = -1 if jnp.issubdtype(packed.dtype, jnp.integer) else 0
-        return packed.at[self._rows].get(mode="fill", fill_value=blank)
+        return packed.at[self._places].get(unique_indices=True, mode="promise_in_bounds")
+
+    def pack_ids(self, tokens: Int[Array, "batch length"]) -> Int[Array, " tokens"]:
+        """With 0 for the padding, whatever it held."""
+        places = jnp.where(self.real, jnp.cumsum(self.real).reshape(self.real.shape) - 1, self.real.size)
+        return jnp.zeros(tokens.size, jnp.int32).at[places].set(tokens, mode="drop")
 
 
-def integers(values: ArrayLike, name: str, axes: tuple[str, ...]) -> Int[Array, "..."]:
+def integers(values: Any, name: str, axes: tuple[str, ...]) -> Int[Array, "..."]:
     """`values` as int32, once it is known to be integers with these axes."""
     shape = f"[{', '.join(axes)}]"
     try:
@@ -49,17 +50,21 @@ def integers(values: ArrayLike, name: str, axes: tuple[str, ...]) -> Int[Array, 
     return array.astype(jnp.int32)
 
 
-def real_tokens(mask: ArrayLike | None, shape: tuple[int, ...]) -> Bool[Array, "batch length"]:
+def numbers(values: ArrayLike, name: str) -> Array:
     try:
-        values = jnp.ones(shape, bool) if mask is None else jnp.asarray(mask)
+        array = jnp.asarray(values)
     except (TypeError, ValueError, OverflowError) as error:
-        raise Error(f"mask must be an array of booleans, [batch, length]: {error}") from None
-    if values.shape != shape:
-        raise Error(f"mask has shape {list(values.shape)}, but tokens has {list(shape)}")
-    # An additive mask of 0 and -inf would be read the wrong way round.
-    if not isinstance(values, jax.core.Tracer) and not np.isin(np.asarray(values), (0, 1)).all():
-        raise Error("mask must be 1 or true at tokens, and 0 or false at padding")
-    return values.astype(bool)
+        raise Error(f"{name} must be an array of numbers or booleans: {error}") from None
+    if jnp.iscomplexobj(array):
+        raise Error(f"{name} must be real, not {array.dtype}")
+    return array
+
+
+def known(values: Any) -> np.ndarray | None:
+    """The values on the host, or None if there are none yet, as under `jit`."""
+    if values is None or any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
+        return None
+    return np.asarray(values)
 
 
 def whole_number(value: Any, name: str) -> int:
@@ -71,8 +76,5 @@ def whole_number(value: Any, name: str) -> int:
 
 def check_range(values: Array | np.ndarray, name: str, low: int, high: int) -> None:
     """Refuses values outside low..high, where they are known: under `jit` they are not."""
-    if isinstance(values, jax.core.Tracer):
-        return
-    known = np.asarray(values)
-    if (outside := known[(known < low) | (known > high)]).size:
+    if (held := known(values)) is not None and (outside := held[(held < low) | (held > high)]).size:
         raise Error(f"{name} must lie between {low} and {high}, but one is {outside[0]}")

@@ -1,7 +1,11 @@
-"""How a model lies on a mesh: heads, MLP widths and the vocabulary over "tensor", routed experts over "expert"."""
+"""How a model lies on a mesh: heads, MLP widths and the vocabulary over "tensor", routed experts over "expert".
+
+A mesh may also have "data", over which the sequences of `model(tokens)` are split and every weight is whole.
+"""
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +17,8 @@ from dsv2.config import Config
 from dsv2.errors import Error
 from dsv2_platforms.meshes import mesh_under, resharded
 
-AXES = ("tensor", "expert")
+AXES = ("tensor", "expert")  # Those that split weights.
+_ALL_AXES = ("data", *AXES)
 
 REPLICATED = P()
 COLUMN_PARALLEL = P("tensor", None)  # A weight [out, in] whose outputs are split.
@@ -22,7 +27,7 @@ SHARDED = P(None, "tensor")  # Activations [tokens, features] or [tokens, heads,
 
 
 def parse_mesh(mesh: Mesh | str | None) -> Mesh | None:
-    """A mesh with exactly our two axes, from a user's mesh or from text such as "tensor=4,expert=2"."""
+    """A mesh with both `AXES`, after any "data", from a user's mesh or from text such as "tensor=4,expert=2"."""
     if mesh is None:
         return None
     if isinstance(mesh, str):
@@ -33,18 +38,19 @@ def parse_mesh(mesh: Mesh | str | None) -> Mesh | None:
         mesh = jax.make_mesh(tuple(sizes.values()), tuple(sizes), devices=jax.devices()[:needed])
     if not isinstance(mesh, Mesh):
         raise Error(f"mesh must be a jax.sharding.Mesh or text such as 'tensor=4,expert=2', not {mesh!r}")
-    if unknown := [name for name in mesh.axis_names if name not in AXES]:
-        raise Error(f"the mesh has an axis named {unknown[0]!r}; its axes must be 'tensor' and 'expert'")
-    devices = np.transpose(mesh.devices, [mesh.axis_names.index(name) for name in AXES if name in mesh.axis_names])
-    return Mesh(devices.reshape([mesh.shape.get(name, 1) for name in AXES]), AXES)
+    if unknown := [name for name in mesh.axis_names if name not in _ALL_AXES]:
+        raise Error(f"the mesh has an axis named {unknown[0]!r}; its axes must be among 'data', 'tensor' and 'expert'")
+    names = _ALL_AXES if "data" in mesh.axis_names else AXES
+    devices = np.transpose(mesh.devices, [mesh.axis_names.index(name) for name in names if name in mesh.axis_names])
+    return Mesh(devices.reshape([mesh.shape.get(name, 1) for name in names]), names)
 
 
 def _parse_sizes(text: str) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for part in text.split(","):
         name, _, size = (word.strip() for word in part.partition("="))
-        if name not in AXES or name in sizes or not size.isdecimal() or int(size) < 1:
-            raise Error(f"cannot read the mesh {text!r}: write it like 'tensor=4,expert=2' or 'tensor=8'")
+        if name not in _ALL_AXES or name in sizes or not size.isdecimal() or int(size) < 1:
+            raise Error(f"cannot read the mesh {text!r}: write it like 'tensor=4,expert=2' or 'data=8'")
         sizes[name] = int(size)
     return sizes
 
@@ -70,7 +76,7 @@ def placement(mesh: Mesh | None, spec: P = REPLICATED) -> NamedSharding | None:
         return None
     if not (context := jax.sharding.get_abstract_mesh()).empty and context != mesh.abstract_mesh:
         raise Error(
-            "the model makes its own form of the mesh, with two automatic axes, and jax.set_mesh has set another: "
+            "the model makes its own form of the mesh, with automatic axes, and jax.set_mesh has set another: "
             "set none, or use jax.set_mesh(model.mesh) once the model is made"
         )
     return NamedSharding(mesh, spec)
@@ -95,12 +101,29 @@ def gathered[T](mesh: Mesh | None, arrays: T) -> T:
     return whole if mesh is None else jax.device_put(whole, placement(mesh))
 
 
-def by_sequence(function: Callable[..., Any], model: Any, mesh: Mesh | None, tokens: jax.Array, real: jax.Array) -> Any:
-    """`function(model, tokens, real)`. Where a caller has split the batch, each device takes its own sequences."""
-    if mesh is not None or (theirs := mesh_under((tokens, real))) is None or not theirs.explicit_axes:
-        return function(model, *gathered(mesh, (tokens, real)))
-    batch = P(jax.typeof(tokens).sharding.spec[0])
-    local = jax.shard_map(function, mesh=theirs, in_specs=(REPLICATED, batch, batch), out_specs=batch)
-    return jax.jit(lambda model, *rows: local(resharded(model, theirs), *resharded(rows, theirs, batch)))(
-        model, tokens, real
-    )
+def by_sequence(function: Callable[..., Any], model: Any, mesh: Mesh | None, batch: Any) -> Any:
+    """`function(model, batch)`, where every array of `batch` and of the result has a row for each sequence.
+
+    Over the model's "data" axis, or where a caller has split the batch, each device takes its own sequences.
+    """
+    if mesh is not None and mesh.shape.get("data", 1) > 1:
+        return _over_data(partial(function, model), mesh, gathered(mesh, batch))
+    if mesh is not None or (theirs := mesh_under(batch)) is None or not theirs.explicit_axes:
+        return function(model, gathered(mesh, batch))
+    splits = (jax.typeof(leaf).sharding.spec[0] for leaf in jax.tree.leaves(batch))
+    rows = P(next(filter(None, splits), None))
+    local = jax.shard_map(function, mesh=theirs, in_specs=(REPLICATED, rows), out_specs=rows)
+    return jax.jit(lambda model, batch: local(resharded(model, theirs), resharded(batch, theirs, rows)))(model, batch)
+
+
+def _over_data(function: Callable[[Any], Any], mesh: Mesh, batch: Any) -> Any:
+    """`vmap` adds "data" to every `shard_map` and constraint inside, so the layers need not know of it."""
+    size, count = len(jax.tree.leaves(batch)[0]), mesh.shape["data"]
+    if size % count:
+        raise Error(f"data={count} does not divide a batch of {size}: add rows that are all padding")
+
+    def split(x: jax.Array, *shape: int) -> jax.Array:
+        return jax.lax.with_sharding_constraint(x.reshape(shape), placement(mesh, P("data")))
+
+    parts = jax.tree.map(lambda x: split(x, count, size // count, *x.shape[1:]), batch)
+    return jax.tree.map(lambda x: split(x, size, *x.shape[2:]), jax.vmap(function, spmd_axis_name="data")(parts))

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from dsv2.config import Config
 from dsv2.model.cache import PAGE_SIZE
+from dsv2.model.packing import Packing
 from dsv2.model.rope import rotation
 from dsv2_kernels.routing import Route
 
@@ -70,6 +71,16 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Cells:
+    """Where each token of a step lies in the caller's [batch, length], by which edits name it."""
+
+    rows: Int[Array, " tokens"]
+    columns: Int[Array, " tokens"]
+    batch: int
+    length: int | None  # None in generation, where sequences grow.
+
+
+@dataclass(frozen=True)
 class TokenLayout:
     """What every layer needs to know about each row of a step, worked out once."""
 
@@ -79,6 +90,9 @@ class TokenLayout:
     slots: Int[Array, " tokens"]
     cos: Float[Array, "tokens pairs"]
     sin: Float[Array, "tokens pairs"]
+    packing: Packing | None = None  # Set if padding may lie between the sequences' rows.
+    document_starts: Int[Array, " tokens"] | None = None  # The first position that each token may see, if not 0.
+    cells: Cells | None = None  # The engine has none: its batches are not a caller's.
 
     @classmethod
     def of(cls, step: Step, tokens: int, config: Config) -> "TokenLayout":
@@ -88,6 +102,25 @@ class TokenLayout:
             sequences, index = locate(jnp.arange(tokens), step.query_lens)
         positions = jnp.where(index < 0, -1, step.context_lens[sequences] + index)
         return cls(step, sequences, positions, step.slots(sequences, positions), *rotation(config, positions))
+
+    @classmethod
+    def padded(
+        cls, step: Step, real: Bool[Array, "batch length"], config: Config, starts: Array | None = None
+    ) -> "TokenLayout":
+        """For rows that are a flattened [batch, length]. `starts` is true at the first token of each document."""
+        sequences = jnp.arange(real.size) // real.shape[1]
+        positions = jnp.where(real, step.context_lens[:, None] + jnp.cumsum(real, axis=1) - 1, -1)
+        first = None if starts is None else jax.lax.cummax(jnp.where(starts, positions, 0), axis=1).ravel()
+        positions = positions.ravel()
+        cos, sin = rotation(config, positions if first is None else positions - first)
+        return cls(step, sequences, positions, step.slots(sequences, positions), cos, sin, Packing(real), first)
+
+    def pack(self, rows: Array) -> Array:
+        """The sequences back to back, as the operations that mix tokens take them."""
+        return rows if self.packing is None else self.packing.pack(rows)
+
+    def unpack(self, packed: Array) -> Array:
+        return packed if self.packing is None else self.packing.unpack(packed)
 
     @property
     def live(self) -> Bool[Array, " tokens"]:

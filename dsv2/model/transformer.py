@@ -1,6 +1,6 @@
 """The model: embeddings, layers of attention and experts, and the output head."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,49 +15,22 @@ from jaxtyping import Array, Bool, Float, Int
 
 from dsv2.config import Config
 from dsv2.errors import Error
-from dsv2.model.attention import Attention
-from dsv2.model.cache import PAGE_SIZE, Cache, LayerPages, Pages, empty_pages, row_major
-from dsv2.model.capture import NAMES, Recorder
+from dsv2.model.batch import Batch
+from dsv2.model.cache import PAGE_SIZE, Cache, Pages, empty_pages, row_major
+from dsv2.model.capture import Recorder
+from dsv2.model.decoder import DecoderLayer, Hidden, rematerialised, through_layers
 from dsv2.model.display import model_html
-from dsv2.model.experts import MLP, MoE
-from dsv2.model.layers import Embedding, Init, Linear, RMSNorm, is_stock, project
-from dsv2.model.packing import Packing, check_range, integers, real_tokens, whole_number
+from dsv2.model.edits import Edit, Edits
+from dsv2.model.layers import Embedding, Init, Linear, RMSNorm, has_foreign_module, is_stock, project
+from dsv2.model.losses import LossTerms, imbalance, is_balanced, token_logprobs, token_weights
+from dsv2.model.packing import Packing, check_range, integers, whole_number
 from dsv2.model.planning import plan_prefill, route_for
 from dsv2.model.sharding import COLUMN_PARALLEL, by_sequence, check_mesh, gathered, parse_mesh, placement, replicate
-from dsv2.model.step import DECODE, Plan, Step, TokenLayout
+from dsv2.model.step import DECODE, Cells, Plan, Step, TokenLayout
 from dsv2_kernels.routing import MAX_CONTEXT_CHUNK, RouteChoice, RoutePolicy
 
 if TYPE_CHECKING:
     from dsv2.text import Assets
-
-
-class DecoderLayer(nnx.Module):
-    """Each half takes its norm as an argument, so that a kernel can fuse it into the first projection."""
-
-    def __init__(self, config: Config, layer: int, init: Init) -> None:
-        hidden = config.hidden_size
-        self.input_layernorm = RMSNorm(hidden, config.rms_norm_eps, init)
-        self.self_attn = Attention(config, layer, init)
-        self.post_attention_layernorm = RMSNorm(hidden, config.rms_norm_eps, init)
-        self.mlp = MoE(config, init) if config.moe_layers[layer] else MLP(hidden, config.intermediate_size, init)
-
-    def __call__(
-        self,
-        x: Float[Array, "tokens hidden"],
-        layout: TokenLayout,
-        pages: LayerPages,
-        top_k: Array | None,
-        record: Recorder,
-    ) -> tuple[Float[Array, "tokens hidden"], LayerPages, Array | None]:
-        x, pages, top_k = self.self_attn(x, self.input_layernorm, layout, pages, top_k, record)
-        if isinstance(self.mlp, MoE):
-            x = self.mlp(x, self.post_attention_layernorm, residual=x, live=layout.live, record=record)
-        elif isinstance(self.mlp, MLP):
-            x = self.mlp(x, self.post_attention_layernorm, residual=x)
-        else:  # A user's own module.
-            [x] = project(x, self.mlp, norm=self.post_attention_layernorm, residual=x)
-        record("hidden", lambda: x)
-        return x, pages, top_k
 
 
 class Model(nnx.Module):
@@ -93,44 +66,93 @@ class Model(nnx.Module):
         self.norm = RMSNorm(hidden, config.rms_norm_eps, init)
         self.lm_head = nnx.data(None if tied else Linear(hidden, vocabulary, init, COLUMN_PARALLEL))
 
-    def __call__(self, tokens: ArrayLike, mask: ArrayLike | None = None) -> Float[Array, "batch length vocab"]:
-        """Float32 logits for tokens [batch, length]. `mask` is false at padding, which may lie on either side."""
-        return self.capture(tokens, (), mask=mask)[0]
+    def __call__(
+        self,
+        tokens: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        embeddings: ArrayLike | None = None,
+        remat: bool = False,
+    ) -> Float[Array, "batch length vocab"]:
+        """Float32 logits for tokens [batch, length], or for `embeddings` [batch, length, hidden] in their place.
+
+        `mask` is false at padding, which may lie on either side. `segment_ids` numbers the documents that share a row,
+        with 0 at padding, and each is computed as if alone. With `remat`, a backward pass runs each layer again, and
+        so keeps only the layers' inputs.
+        """
+        return self.capture(tokens, (), mask=mask, segment_ids=segment_ids, embeddings=embeddings, remat=remat)[0]
 
     def capture(
         self,
-        tokens: ArrayLike,
+        tokens: ArrayLike | None,
         names: str | Iterable[str],
         *,
         layers: Iterable[int] | None = None,
         mask: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        embeddings: ArrayLike | None = None,
+        remat: bool = False,
     ) -> tuple[Float[Array, "batch length vocab"], dict[str, dict[int, Array]]]:
         """The logits, and `seen[name][layer]`, an array [batch, length, ...], for each chosen layer that has it.
 
-        "hidden" is a layer's output; "attention" its weights [..., heads, position]; "experts" and "expert_weights"
-        its router's choices; "top_k" the positions that the indexer chose, with -1 for none.
+        "hidden" is a layer's output; "attention" its weights [..., heads, position]; "router_logits", "experts" and
+        "expert_weights" its router's logits and choices; "top_k" the positions that the indexer chose, -1 for none.
         """
-        tokens = integers(tokens, "tokens", ("batch", "length"))
-        real = real_tokens(mask, tokens.shape)
-        record = self._recorder([names] if isinstance(names, str) else names, layers)
-        return by_sequence(partial(Model._capture, record=record), self, self.mesh, tokens, real)
+        if tokens is not None and embeddings is not None:
+            raise Error("embeddings take the place of tokens: give one of them, not both")
+        batch = Batch.of(self.config, tokens, mask, segment_ids, embeddings)
+        record = Recorder.of(names, layers, len(self.layers))
+        return by_sequence(partial(_capture, record=record, remat=remat), self, self.mesh, batch)
 
-    def _capture(self, tokens: Array, real: Array, record: Recorder) -> tuple[Array, dict[str, dict[int, Array]]]:
-        known = self._known(tokens, real)[:, None]
-        packing, (batch, length) = Packing(real & known), tokens.shape
+    def logprobs(
+        self,
+        tokens: ArrayLike,
+        mask: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        embeddings: ArrayLike | None = None,
+        remat: bool = False,
+    ) -> Float[Array, "batch length"]:
+        """Each token's log-probability after those before it; 0 for a document's first token, and for padding.
 
-        cache = self.new_cache(batch, length)
-        # A sequence within the top k would skip the indexer, unless its choices are wanted.
-        longest = (
-            max(length, self.config.indexer.topk + 1) if self.config.indexer and "top_k" in record.seen else length
-        )
-        plan = plan_prefill(
-            self, batch=batch, query_bucket=length, context_chunk=0, query_len=length, sequence_len=longest
-        )
-        step = Step(packing.lengths, cache.lengths, cache.page_table, plan)
-        hidden, _ = forward(self, packing.pack(tokens), step, cache.pages, record)
-        logits = jnp.where(known[..., None], packing.unpack(head(self, hidden)), jnp.nan)
-        return logits, jax.tree.map(packing.unpack, dict(record.seen))
+        Neither pass holds all the logits. With `embeddings` as the inputs, `tokens` are only the targets.
+        """
+        batch = Batch.of(self.config, integers(tokens, "tokens", ("batch", "length")), mask, segment_ids, embeddings)
+        return by_sequence(partial(_loss_terms, balanced=False, remat=remat), self, self.mesh, batch).logprobs
+
+    def loss(
+        self,
+        tokens: ArrayLike,
+        mask: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        embeddings: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        balance: float = 0.0,
+        remat: bool = False,
+    ) -> Float[Array, ""]:
+        """The mean of `-logprobs` over the tokens that follow another, plus `balance` times DeepSeek's balance loss.
+
+        `weights` [batch, length] says how much predicting each token counts: a mask of an assistant's tokens, say.
+        The balance loss is the sum over layers of the mean over documents, and DeepSeek-V2's factor is 0.001.
+        """
+        batch = Batch.of(self.config, integers(tokens, "tokens", ("batch", "length")), mask, segment_ids, embeddings)
+        counts = gathered(self.mesh, token_weights(weights, batch))
+        balanced = is_balanced(balance, self.config)
+        terms = by_sequence(partial(_loss_terms, balanced=balanced, remat=remat), self, self.mesh, batch)
+        return terms.cross_entropy(counts) + balance * terms.balance_loss()
+
+    def with_edits(self, *edits: Edit) -> "Model":
+        """A model that shares this one's weights and makes these edits, after any that this one makes."""
+        edited = nnx.clone(self, variables=False)
+        for edit in edits:
+            if not isinstance(edit, Edit):
+                raise Error(f"with_edits takes a dsv2.Edit as each argument, not {type(edit).__name__}")
+            edit.check(self.config)
+            layer = edited.layers[edit.layer]
+            layer.edits = Edits([edit] if layer.edits is None else [*layer.edits.items, edit])
+        return edited
 
     def new_cache(self, batch: int, length: int) -> Cache:
         """An empty cache for `batch` sequences of up to `length` tokens each."""
@@ -157,9 +179,15 @@ class Model(nnx.Module):
             self, batch=batch, query_bucket=length, context_chunk=chunk, query_len=length, sequence_len=cache.capacity
         )
         step, cache = _append(cache, lengths, self._known(tokens, jnp.arange(length) < lengths[:, None]), plan)
-        packed = Packing(jnp.arange(length) < step.query_lens[:, None]).pack(tokens)
-        hidden, pages = forward(self, packed, step, cache.pages)
-        return self._next_logits(hidden[jnp.cumsum(step.query_lens) - 1], step), replace(cache, pages=pages)
+        real = jnp.arange(length) < step.query_lens[:, None]
+        if batch > 1 and has_foreign_module(self):  # It may look for a token where the batch has it.
+            layout = TokenLayout.padded(step, real, self.config)
+            hidden, pages = _append_rows(self, (tokens * real).ravel(), layout, cache.pages, Recorder())
+            last = jnp.arange(batch) * length + step.query_lens - 1
+        else:
+            hidden, pages = forward(self, Packing(real).pack_ids(tokens), step, cache.pages)
+            last = jnp.cumsum(step.query_lens) - 1
+        return self._next_logits(hidden[last], step), replace(cache, pages=pages)
 
     def decode(self, tokens: ArrayLike, cache: Cache) -> tuple[Float[Array, "batch vocab"], Cache]:
         """Appends one token to each sequence, and gives the logits after it."""
@@ -189,18 +217,56 @@ class Model(nnx.Module):
         check_range(ids, "token ids", 0, self.config.vocab_size - 1)
         return ((ids >= 0) & (ids < self.config.vocab_size)).all(-1)
 
-    def _recorder(self, names: Iterable[str], layers: Iterable[int] | None) -> Recorder:
-        every = range(len(self.layers))
-        if not isinstance(layers, Iterable | None):
-            raise Error(f"layers must be a list of layer numbers, not {layers!r}")
-        listed = layers.tolist() if isinstance(layers, jax.Array) else layers
-        chosen = every if listed is None else (whole_number(layer, "a layer") for layer in listed)
-        record = Recorder({name: {} for name in names}, frozenset(chosen))
-        if unknown := record.seen.keys() - set(NAMES):
-            raise Error(f"cannot capture {min(unknown)!r}; the names are {', '.join(NAMES)}")
-        if missing := record.layers - set(every):
-            raise Error(f"there is no layer {min(missing)}; the model has layers 0 to {every[-1]}")
-        return record
+
+def _capture(model: Model, batch: Batch, record: Recorder, remat: bool) -> tuple[Array, dict[str, dict[int, Array]]]:
+    record = replace(record, seen={name: {} for name in record.seen})
+    hidden, valid = _read(model, batch, record, remat), batch.valid(model.config.vocab_size)
+    real = batch.real & valid[:, None]
+
+    def as_batch(rows: Array) -> Array:
+        """With 0 at the padding, or -1 if the values are indices."""
+        blank = -1 if jnp.issubdtype(rows.dtype, jnp.integer) else 0
+        kept = jnp.where(real.reshape(-1, *[1] * (rows.ndim - 1)), rows, blank)
+        return kept.reshape(*real.shape, *rows.shape[1:])
+
+    logits = jnp.where(valid[:, None, None], as_batch(head(model, hidden)), jnp.nan)
+    return logits, jax.tree.map(as_batch, dict(record.seen))
+
+
+def _loss_terms(model: Model, batch: Batch, balanced: bool, remat: bool) -> LossTerms:
+    config = model.config
+    record = Recorder.of(("router_logits", "experts"), None if balanced else (), len(model.layers))
+    logprobs = token_logprobs(partial(head, model), _read(model, batch, record, remat), batch, config.vocab_size)
+    logits, experts = record.seen["router_logits"], record.seen["experts"]
+    layers = (imbalance(logits[layer], experts[layer], config.router, batch) for layer in logits)
+    return LossTerms(
+        logprobs=jnp.where(batch.valid(config.vocab_size)[:, None], logprobs, jnp.nan),
+        predicted=batch.previous >= 0,
+        imbalance=sum(layers, jnp.zeros_like(batch.rows, jnp.float32)),
+        documents=batch.starts.sum(-1),
+    )
+
+
+def _read(model: Model, batch: Batch, record: Recorder, remat: bool) -> Hidden:
+    """The last hidden states of whole sequences. Rows stay in the batch's order, so that a user's modules see that."""
+    if not isinstance(remat, bool):
+        raise Error(f"remat must be True or False, and under jit a static argument, not {type(remat).__name__}")
+    config, real, (count, length) = model.config, batch.real, batch.real.shape
+    cache = model.new_cache(count, length)
+    # A sequence within the top k would skip the indexer, unless its choices are wanted.
+    longest = max(length, config.indexer.topk + 1) if config.indexer and "top_k" in record.seen else length
+    plan = plan_prefill(
+        model, batch=count, query_bucket=length, context_chunk=0, query_len=length, sequence_len=longest
+    )
+    step = Step(real.sum(-1, dtype=jnp.int32), cache.lengths, cache.page_table, plan)
+    layout = TokenLayout.padded(step, real, config, None if batch.segment_ids is None else batch.starts)
+    cells = Cells(batch.rows[layout.sequences], jnp.arange(real.size) % length, batch.size, length)
+    layout = replace(layout, cells=cells, packing=layout.packing if batch.may_have_padding else None)
+    if batch.embeddings is None:
+        x = model.embed_tokens(batch.ids(config.vocab_size).ravel())
+    else:
+        x = jnp.where(real[..., None], batch.embeddings, 0).astype(model.dtype).reshape(real.size, -1)
+    return _run_layers(model, x, layout, cache.pages, record, remat)[0]
 
 
 def _check_cache(cache: Cache, batch: int) -> None:
@@ -241,24 +307,23 @@ def forward(
     model: Model, tokens: Int[Array, " tokens"], step: Step, pages: Pages, record: Recorder | None = None
 ) -> tuple[Float[Array, "tokens hidden"], Pages]:
     """One step through every layer: the hidden states before the final norm, and the cache with the new rows."""
-    layout, record = TokenLayout.of(step, len(tokens), model.config), record or Recorder()
-    layers = [partial(layer, record=replace(record, layer=index)) for index, layer in enumerate(model.layers)]
-    x, pages = through_layers(layers, model.embed_tokens(tokens), layout, pages)
+    return _append_rows(model, tokens, TokenLayout.of(step, len(tokens), model.config), pages, record or Recorder())
+
+
+def _append_rows(
+    model: Model, tokens: Int[Array, " tokens"], layout: TokenLayout, pages: Pages, record: Recorder
+) -> tuple[Hidden, Pages]:
+    cells = Cells(layout.sequences, layout.positions, len(layout.step.query_lens), None)
+    x, pages = _run_layers(model, model.embed_tokens(tokens), replace(layout, cells=cells), pages, record, remat=False)
     return x, row_major(pages, model.mesh)
 
 
-def through_layers[Layout](
-    layers: Iterable[Callable[[Array, Layout, LayerPages, Array | None], tuple[Array, LayerPages, Array | None]]],
-    x: Float[Array, "tokens hidden"],
-    layout: Layout,
-    pages: Pages,
-) -> tuple[Float[Array, "tokens hidden"], Pages]:
-    """The layer loop. The engine runs it too, over layers that it has compiled one by one."""
-    top_k, written = None, []
-    for layer, layer_pages in zip(layers, pages, strict=True):
-        x, layer_pages, top_k = layer(x, layout, layer_pages, top_k)
-        written.append(layer_pages)
-    return x, tuple(written)
+def _run_layers(
+    model: Model, x: Hidden, layout: TokenLayout, pages: Pages, record: Recorder, remat: bool
+) -> tuple[Hidden, Pages]:
+    calls = (partial(rematerialised, layer) if remat else layer for layer in model.layers)
+    layers = [partial(call, record=replace(record, layer=index)) for index, call in enumerate(calls)]
+    return through_layers(layers, x, layout, pages)
 
 
 def head(model: Model, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:

@@ -80,8 +80,8 @@ def test_refusals(mesh, message):
 
 
 def test_an_unknown_axis_is_refused():
-    with pytest.raises(dsv2.Error, match="'data'"):
-        abstract_model(PRESETS["v2-lite"], "bfloat16", jax.make_mesh((2,), ("data",)))
+    with pytest.raises(dsv2.Error, match="'stage'"):
+        abstract_model(PRESETS["v2-lite"], "bfloat16", jax.make_mesh((2,), ("stage",)))
 
 
 def test_another_mesh_as_the_context_is_refused():

@@ -117,6 +117,16 @@ def test_an_unknown_id_in_a_compiled_step_spoils_only_its_own_sequence_and_for_g
     assert np.isnan(logits[1]).all() and np.isnan(later[1]).all()
 
 
+def test_segment_ids_as_a_compiled_calls_mask_spoil_their_sequence(model, want):
+    ids = np.ones((2, 70), np.int32)
+    ids[0, 30:] = 2
+    logits = logits_of(model, want["tokens"], ids)
+    assert np.isnan(logits[0]).all()
+    assert_logits(logits[1], want["logits"][1])
+    with pytest.raises(dsv2.Error, match="segment_ids="):
+        jax.eval_shape(lambda model: model(want["tokens"], ids), model)
+
+
 def test_a_caches_size_may_be_computed_from_arrays(model):
     cache = model.new_cache(np.int64(2), jnp.array([60, 5]).max() + 16)
     assert (type(cache.capacity), cache.capacity) == (int, 76)

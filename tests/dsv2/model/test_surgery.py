@@ -122,3 +122,74 @@ def test_what_decoding_cannot_absorb_is_refused(name):
     setattr(attention, name, replacement)
     with pytest.raises(dsv2.Error, match=name):
         jax.eval_shape(decode, model, jnp.zeros(1, int), model.new_cache(1, 8))
+
+
+class Patched(nnx.Module):
+    """Adds to one token of a [batch, length] that it takes its rows to be."""
+
+    def __init__(self, inner, shape, token):
+        self.inner, self.shape, self.token = inner, shape, token
+
+    def __call__(self, x):
+        y = self.inner(x)
+        return y.reshape(*self.shape, -1).at[self.token].add(1.0).reshape(y.shape)
+
+
+def patched(path, shape, token):
+    model = load("v3")
+    parent = model.layers[0] if path == "mlp" else model.layers[0].self_attn
+    setattr(parent, path, Patched(getattr(parent, path), shape, token))
+    return model
+
+
+@pytest.mark.parametrize("path", ["mlp", pytest.param("kv_b_proj", marks=pytest.mark.slow)])
+def test_a_wrapper_finds_a_token_where_the_batch_has_it_whatever_the_padding(path):
+    want = expected("v3")
+    tokens, mask = want["tokens"][:, :9], np.arange(9) < np.array([[4], [9]])
+    logits = logits_of(patched(path, (2, 9), (1, 2)), tokens, mask)
+    assert_logits(logits[0, :4], want["logits"][0, :4])
+    assert_logits(logits[1, :2], want["logits"][1, :2])
+    assert np.abs(logits[1, 2] - want["logits"][1, 2]).max() > 0.01
+
+
+def test_a_wrapper_finds_its_token_in_a_padded_prefill():
+    model, tokens = patched("mlp", (2, 9), (1, 2)), expected("v3")["tokens"][:, :9]
+    logits, _ = prefill(model, tokens, np.array([4, 9]), model.new_cache(2, 9))
+    assert_logits(logits, logits_of(model, tokens, np.ones((2, 9), bool))[[0, 1], [3, 8]])
+
+
+def test_a_wrapped_mixture_is_captured():
+    model, tokens = load("v3"), expected("v3")["tokens"][:, :9]
+    mask = np.arange(9) < np.array([[4], [9]])
+    capture = jax.jit(lambda model: model.capture(tokens, ["experts", "expert_weights"], mask=mask)[1])
+    want = capture(model)
+    model.layers[1].mlp = Doubled(model.layers[1].mlp)
+    got = capture(model)
+    np.testing.assert_array_equal(got["experts"][1], want["experts"][1])
+    np.testing.assert_allclose(got["expert_weights"][1], want["expert_weights"][1], rtol=1e-5)
+
+
+class Calling(nnx.Module):
+    def __init__(self, inner, call):
+        self.inner, self.call = inner, call
+
+    def __call__(self, x):
+        return self.call(self.inner, x)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda inner, x: x,
+        lambda inner, x: inner(x) + inner(2 * x),
+        lambda inner, x: x.at[:1].set(inner(x[:1])),
+        lambda inner, x: jax.checkpoint(lambda x: inner(x))(x),
+    ],
+    ids=["never", "twice", "on some rows", "transformed"],
+)
+def test_a_mixture_that_its_wrapper_hides_runs_but_is_not_captured(call):
+    model, tokens = load("v3"), np.ones((1, 3), np.int32)
+    model.layers[1].mlp = Calling(model.layers[1].mlp, call)
+    assert jax.eval_shape(lambda model: model.capture(tokens, "hidden"), model)[1]["hidden"].keys() == {0, 1}
+    with pytest.raises(dsv2.Error, match="exactly once"):
+        jax.eval_shape(lambda model: model.capture(tokens, "experts"), model)

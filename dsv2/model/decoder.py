@@ -1,0 +1,88 @@
+"""One layer of attention and experts, and the loop over the layers."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+
+import jax
+from flax import nnx
+from flax.errors import TraceContextError
+from jaxtyping import Array, Float
+
+from dsv2.config import Config
+from dsv2.errors import Error
+from dsv2.model.attention import Attention
+from dsv2.model.cache import LayerPages, Pages
+from dsv2.model.capture import Recorder
+from dsv2.model.edits import Edits
+from dsv2.model.experts import MLP, MoE
+from dsv2.model.layers import Init, RMSNorm, project
+from dsv2.model.step import TokenLayout
+from dsv2.model.tap import ROUTER_NAMES, Tap, offered
+
+type Hidden = Float[Array, "tokens hidden"]
+type Output = tuple[Hidden, LayerPages, Array | None]  # The last is the indexer's top k, which later layers may share.
+
+
+class DecoderLayer(nnx.Module):
+    """Each half takes its norm as an argument, so that a kernel can fuse it into the first projection."""
+
+    def __init__(self, config: Config, layer: int, init: Init) -> None:
+        hidden = config.hidden_size
+        self.input_layernorm = RMSNorm(hidden, config.rms_norm_eps, init)
+        self.self_attn = Attention(config, layer, init)
+        self.post_attention_layernorm = RMSNorm(hidden, config.rms_norm_eps, init)
+        self.mlp = MoE(config, init) if config.moe_layers[layer] else MLP(hidden, config.intermediate_size, init)
+        self.edits: Edits | None = nnx.data(None)
+
+    def __call__(
+        self, x: Hidden, layout: TokenLayout, pages: LayerPages, top_k: Array | None, record: Recorder
+    ) -> Output:
+        tap = Tap(layout, record, () if self.edits is None else self.edits.items)
+        x, pages, top_k = self.self_attn(x, self.input_layernorm, layout, pages, top_k, record)
+        return tap("hidden", self._feed_forward(x, tap)), pages, top_k
+
+    def _feed_forward(self, x: Hidden, tap: Tap) -> Hidden:
+        """x + mlp(norm(x)), where the mlp may be a user's own module."""
+        mlp, norm = self.mlp, self.post_attention_layernorm
+        if isinstance(mlp, MoE):
+            return mlp(x, norm, residual=x, tap=tap)
+        run = partial(mlp, x, norm, x) if isinstance(mlp, MLP) else lambda: project(x, mlp, norm=norm, residual=x)[0]
+        if not tap.wants_the_router:
+            return run()
+        has_router = any(isinstance(node, MoE) for _, node in nnx.iter_graph(self))
+        with offered(tap, must_be_taken=has_router or tap.changes(*ROUTER_NAMES)):
+            return run()
+
+
+def through_layers[Layout](
+    layers: Iterable[Callable[[Hidden, Layout, LayerPages, Array | None], Output]],
+    x: Hidden,
+    layout: Layout,
+    pages: Pages,
+) -> tuple[Hidden, Pages]:
+    """The layer loop. The engine runs it too, over layers that it has compiled one by one."""
+    top_k, written = None, []
+    for layer, layer_pages in zip(layers, pages, strict=True):
+        x, layer_pages, top_k = layer(x, layout, layer_pages, top_k)
+        written.append(layer_pages)
+    return x, tuple(written)
+
+
+def rematerialised(
+    layer: DecoderLayer, x: Hidden, layout: TokenLayout, pages: LayerPages, top_k: Array | None, record: Recorder
+) -> Output:
+    """The layer's call, of which a backward pass keeps only the inputs, and computes the rest again."""
+
+    @jax.checkpoint
+    def run(x: Hidden, pages: LayerPages, top_k: Array | None) -> tuple[Output, dict[str, dict[int, Array]]]:
+        seen: dict[str, dict[int, Array]] = {name: {} for name in record.seen}
+        return layer(x, layout, pages, top_k, replace(record, seen=seen)), seen
+
+    try:
+        output, seen = run(x, pages, top_k)
+    except TraceContextError as error:
+        raise Error(f"remat cannot run a module that changes its own state, as dropout does: {error}") from None
+    for name, values in seen.items():
+        record.seen[name].update(values)
+    return output
