@@ -17,6 +17,7 @@ from dsv2_kernels.experts.reference import Mlp, Signature
 from dsv2_kernels.formulas import matmul
 from dsv2_kernels.quantised import Quantised, Weight, unpacked, unpacked_after
 from dsv2_platforms import Target
+from dsv2_platforms.dispatch import with_backward
 from dsv2_platforms.meshes import vary_alike
 
 MAX_HEIGHT = 512
@@ -63,7 +64,6 @@ def _operands(tiles: Tiles, tile: Array, x: Array, weights: Array, stacks: Mlp) 
     return tokens, (_rows(x, tokens), _rows(weights.ravel(), choices), mlp)
 
 
-@jax.custom_vjp
 def _routed(tiles: Tiles, x: Array, weights: Array, stacks: Mlp) -> Float[Array, "tokens hidden"]:
     def add_tile(tile: Array, out: Array) -> Array:
         tokens, operands = _operands(tiles, tile, x, weights, stacks)
@@ -93,9 +93,6 @@ def _routed_backward(saved: tuple[Any, ...], d_out: Array) -> tuple[Any, ...]:
     return None, *jax.tree.map(lambda total, primal: total.astype(primal.dtype), sums, inputs)
 
 
-_routed.defvjp(lambda *inputs: (_routed(*inputs), inputs), _routed_backward)
-
-
 def add_unrouted(routed: Array, x: Array, shared: Mlp | None, residual: Array | None) -> Float[Array, "tokens hidden"]:
     """The operation's result, given the routed experts' float32 sum."""
     if shared is not None:
@@ -117,5 +114,5 @@ def run(
     shared: Mlp | None,
     residual: Array | None,
 ) -> Float[Array, "tokens hidden"]:
-    routed = _routed(*vary_alike((cut_into_tiles(ids, len(gate)), x, weights, (gate, up, down))))
-    return add_unrouted(routed, x, shared, residual)
+    arguments = vary_alike((cut_into_tiles(ids, len(gate)), x, weights, (gate, up, down)))
+    return add_unrouted(with_backward(_routed, _routed_backward)(*arguments), x, shared, residual)

@@ -17,6 +17,7 @@ from dsv2_kernels.formulas import contract
 from dsv2_kernels.mla_prefill.reference import Attended, Keys, Mask, Queries, Signature, Values
 from dsv2_kernels.mla_prefill.spans import QueryRows, Spans, locate_rows
 from dsv2_platforms import Target
+from dsv2_platforms.dispatch import with_backward
 from dsv2_platforms.meshes import vary_alike
 
 type Pair = tuple[Array, Array]
@@ -25,7 +26,8 @@ type Pair = tuple[Array, Array]
 def run(target: Target, signature: Signature, q: Queries, k: Keys, v: Values, spans: Spans, mask: Mask) -> Attended:
     # A CPU wants scores that stay in its cache; an accelerator wants few turns of the loop.
     block = 128 if target.device.platform == "cpu" else 512
-    return signature.finish(*_attend(signature.scale, block, *vary_alike((q, k, v, spans, mask))))
+    attend = with_backward(partial(_attend, signature.scale, block), partial(_backward, signature.scale, block))
+    return signature.finish(*attend(*vary_alike((q, k, v, spans, mask))))
 
 
 def _product(formula: str, a: Array, b: Array) -> Array:
@@ -75,7 +77,15 @@ def _walk_keys[State](
     return lax.while_loop(lambda carry: carry[0] < keys, step, (next_visible(0), state))[1]
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@jax.custom_jvp
+def _log(total: Array) -> Array:
+    """A row that sees no key has a total of 0. Its slope is then 0, not NaN."""
+    return jnp.log(total)
+
+
+_log.defjvps(lambda slope, _, total: slope / jnp.where(total == 0, 1, total))
+
+
 def _attend(scale: float, block: int, q: Queries, k: Keys, v: Values, spans: Spans, mask: Mask) -> Pair:
     key_block = min(block, len(k))
 
@@ -96,19 +106,14 @@ def _attend(scale: float, block: int, q: Queries, k: Keys, v: Values, spans: Spa
         state = _zeros(q, *zeros.shape, v.shape[2]), zeros, zeros + jnp.finfo(jnp.float32).min
         out, total, peak = _walk_keys(visit, state, rows, mask, len(k), key_block)
         out /= jnp.where(total == 0, 1, total)[..., None]
-        return out.swapaxes(0, 1).astype(q.dtype), (peak + jnp.log(total)).T
+        return out.swapaxes(0, 1).astype(q.dtype), (peak + _log(total)).T
 
     out, lse = lax.map(attend_block, jax.tree.map(partial(_split, block=block), (q, locate_rows(spans, len(q)))))
     return _join(out, len(q)), _join(lse, len(q))
 
 
-def _forward(scale: float, block: int, *inputs: Array) -> tuple[Pair, tuple]:
-    outputs = _attend(scale, block, *inputs)
-    return outputs, (inputs, outputs)
-
-
-def _backward(scale: float, block: int, saved: tuple, cotangents: Pair) -> tuple:
-    (q, k, v, spans, mask), (out, lse) = saved
+def _backward(scale: float, block: int, inputs: tuple, cotangents: Pair) -> tuple:
+    (q, k, v, spans, mask), (out, lse) = inputs, _attend(scale, block, *inputs)
     d_out, d_lse = cotangents
     key_block = min(block, len(k))
     # The gradient of a score is its weight times (d_out . value - baseline).
@@ -141,6 +146,3 @@ def _backward(scale: float, block: int, saved: tuple, cotangents: Pair) -> tuple
     zeros = _zeros(k, *k.shape), _zeros(v, *v.shape)
     (d_k, d_v), d_q = lax.scan(backward_block, zeros, blocks)
     return _join(d_q, len(q)), d_k.astype(k.dtype), d_v.astype(v.dtype), None, None
-
-
-_attend.defvjp(_forward, _backward)
