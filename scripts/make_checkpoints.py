@@ -158,7 +158,11 @@ def gradients(model: PreTrainedModel, tokens: torch.Tensor) -> dict[str, np.ndar
     logits = model(tokens, use_cache=False).logits
     loss = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
     loss.backward()
-    found = {"loss": loss.detach()}
+    return {name: value.numpy() for name, value in ({"loss": loss.detach()} | stacked_gradients(model)).items()}
+
+
+def stacked_gradients(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    found = {}
     for name, parameter in model.named_parameters():
         name = name.removeprefix("model.")
         # The indexer only chooses, so no gradient reaches it.
@@ -167,7 +171,7 @@ def gradients(model: PreTrainedModel, tokens: torch.Tensor) -> dict[str, np.ndar
             found[name.replace("gate_up", "gate")], found[name.replace("gate_up", "up")] = gradient.chunk(2, 1)
         else:
             found[name] = gradient
-    return {name: value.numpy() for name, value in found.items()}
+    return found
 
 
 def write(model: PreTrainedModel, folder: Path, *, fp8: bool) -> None:

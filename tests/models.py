@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 
 import dsv2
 from dsv2.model import PrefillPlan, Step, forward, head
@@ -33,8 +34,25 @@ def loss(model, tokens):
 
 
 def assert_logits(got, want):
+    assert_close(got, want, "logits")
+
+
+def assert_close(got, want, name=""):
     assert np.isfinite(want).all()
-    np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * np.abs(want).max())
+    np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * np.abs(want).max(), err_msg=name)
+
+
+def by_name(model):
+    """The arrays of a model, or of its gradients, as the stored gradients name them."""
+    found = {".".join(map(str, path)): leaf[...] for path, leaf in nnx.to_flat_state(nnx.state(model))}
+    return {name: array for name, array in found.items() if "e_score" not in name}
+
+
+def assert_gradients(gradients, want, prefix=""):
+    got = by_name(gradients)
+    assert len(got) > 20
+    for name, gradient in got.items():
+        assert_close(gradient, want[prefix + name], name)
 
 
 def in_chunks(model, tokens, *, context_chunk, route="dense", size=14):

@@ -34,12 +34,12 @@ def attend_expanded(
     lone = len(step.query_lens) == 1 and not plan.context_chunk
     q, top_k = layout.pack(q), None if top_k is None else layout.pack(top_k)
 
-    def attend(k: Array, v: Array, spans: ops.Spans, first_keys: Array, longest: int) -> Attended:
-        mask = None
+    def mask_for(spans: ops.Spans, first_keys: Array, longest: int) -> Array | None:
         if top_k is not None:  # It lies within the query's document.
-            mask = ops.pack_mask(top_k, spans, first_keys, queries=plan.query_bucket, keys=longest)
-        elif layout.document_starts is not None:
-            mask = _document_mask(layout, layout.document_starts)
+            return ops.pack_mask(top_k, spans, first_keys, queries=plan.query_bucket, keys=longest)
+        return None if layout.document_starts is None else _document_mask(layout, layout.document_starts)
+
+    def attend(spans: ops.Spans, mask: Array | None, k: Array, v: Array) -> Attended:
         kernel = partial(ops.mla_prefill, scale=scale, output_scale=output_scale, lone=lone)
         return on_each_device(
             mesh,
@@ -50,8 +50,7 @@ def attend_expanded(
 
     starts, lens, cached = step.query_starts, step.query_lens, step.context_lens
     own = ops.Spans(starts, lens, starts, lens, jnp.zeros_like(lens))
-    k, v = map(layout.pack, expand(new_rows))
-    out, lse = attend(k, v, own, cached, plan.query_bucket)
+    out, lse = attend(own, mask_for(own, cached, plan.query_bucket), *map(layout.pack, expand(new_rows)))
     if not (size := plan.context_chunk):
         return layout.unpack(out)
 
@@ -62,8 +61,7 @@ def attend_expanded(
         origins = jnp.cumsum(cached) - cached - chunk * size  # Of each context, relative to this chunk.
         first, last = jnp.clip(-origins, 0, cached), jnp.clip(size - origins, 0, cached)
         spans = ops.Spans(starts, lens, jnp.clip(origins, 0, size), last - first, jnp.full_like(lens, size))
-        k, v = expand(rows)
-        return ops.merge_attention(*so_far, *attend(k, v, spans, first, size))
+        return ops.merge_attention(*so_far, *attend(spans, mask_for(spans, first, size), *expand(rows)))
 
     chunks = (cached.sum() + size - 1) // size
     most = -(-step.page_table.size * PAGE_SIZE // size)
@@ -82,7 +80,7 @@ def _document_mask(layout: TokenLayout, starts: Int[Array, " tokens"]) -> Int[Ar
 
 def _bounded_loop[State](count: Array, most: int, body: Callable[[Array, State], State], state: State) -> State:
     """`fori_loop(0, count, ...)`. JAX cannot reverse that, so derivatives come from `most` turns, some of them idle."""
-    traced = jax.make_jaxpr(body)(count, state)  # A derivative rule must be given what the body closes over.
+    traced = jax.make_jaxpr(body)(0, state)  # A derivative rule must be given what the body closes over.
 
     def turn(closure: list[Array], index: Array, state: State) -> State:
         leaves, tree = jax.tree.flatten(state)

@@ -32,8 +32,9 @@ class Packing:
 
     def pack_ids(self, tokens: Int[Array, "batch length"]) -> Int[Array, " tokens"]:
         """With 0 for the padding, whatever it held."""
+        packed = jnp.zeros(tokens.size, jnp.int32)
         places = jnp.where(self.real, jnp.cumsum(self.real).reshape(self.real.shape) - 1, self.real.size)
-        return jnp.zeros(tokens.size, jnp.int32).at[places].set(tokens, mode="drop")
+        return packed.at[places].set(tokens, mode="drop")
 
 
 def integers(values: Any, name: str, axes: tuple[str, ...]) -> Int[Array, "..."]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,14 @@ from dsv2_kernels.routing import MAX_CONTEXT_CHUNK, RouteChoice, RoutePolicy
 
 if TYPE_CHECKING:
     from dsv2.text import Assets
+
+
+class _CallOptions(TypedDict, total=False):
+    """Not in `__call__`'s signature, since Flax's `vmap` and `remat` refuse a function with keyword-only arguments."""
+
+    segment_ids: ArrayLike | None
+    embeddings: ArrayLike | None
+    remat: bool
 
 
 class Model(nnx.Module):
@@ -67,13 +75,7 @@ class Model(nnx.Module):
         self.lm_head = nnx.data(None if tied else Linear(hidden, vocabulary, init, COLUMN_PARALLEL))
 
     def __call__(
-        self,
-        tokens: ArrayLike | None = None,
-        mask: ArrayLike | None = None,
-        *,
-        segment_ids: ArrayLike | None = None,
-        embeddings: ArrayLike | None = None,
-        remat: bool = False,
+        self, tokens: ArrayLike | None = None, mask: ArrayLike | None = None, **options: Unpack[_CallOptions]
     ) -> Float[Array, "batch length vocab"]:
         """Float32 logits for tokens [batch, length], or for `embeddings` [batch, length, hidden] in their place.
 
@@ -81,7 +83,7 @@ class Model(nnx.Module):
         with 0 at padding, and each is computed as if alone. With `remat`, a backward pass runs each layer again, and
         so keeps only the layers' inputs.
         """
-        return self.capture(tokens, (), mask=mask, segment_ids=segment_ids, embeddings=embeddings, remat=remat)[0]
+        return self.capture(tokens, (), mask=mask, **options)[0]
 
     def capture(
         self,
@@ -109,7 +111,6 @@ class Model(nnx.Module):
         self,
         tokens: ArrayLike,
         mask: ArrayLike | None = None,
-        *,
         segment_ids: ArrayLike | None = None,
         embeddings: ArrayLike | None = None,
         remat: bool = False,
@@ -125,7 +126,6 @@ class Model(nnx.Module):
         self,
         tokens: ArrayLike,
         mask: ArrayLike | None = None,
-        *,
         segment_ids: ArrayLike | None = None,
         embeddings: ArrayLike | None = None,
         weights: ArrayLike | None = None,
@@ -145,13 +145,18 @@ class Model(nnx.Module):
 
     def with_edits(self, *edits: Edit) -> "Model":
         """A model that shares this one's weights and makes these edits, after any that this one makes."""
-        edited = nnx.clone(self, variables=False)
         for edit in edits:
             if not isinstance(edit, Edit):
                 raise Error(f"with_edits takes a dsv2.Edit as each argument, not {type(edit).__name__}")
             edit.check(self.config)
-            layer = edited.layers[edit.layer]
-            layer.edits = Edits([edit] if layer.edits is None else [*layer.edits.items, edit])
+        edited = nnx.clone(self, variables=False)
+        for index, layer in enumerate(self.layers):
+            new = [edit for edit in edits if edit.layer == index]
+            if not isinstance(layer, DecoderLayer) and new:
+                raise Error(f"cannot edit layer {index}, which has been replaced by a {type(layer).__name__}")
+            if isinstance(layer, DecoderLayer) and (own := [*(layer.edits.items if layer.edits else ()), *new]):
+                edited.layers[index] = nnx.clone(layer, variables=False)  # The same layer may stand in two places.
+                edited.layers[index].edits = Edits(own)
         return edited
 
     def new_cache(self, batch: int, length: int) -> Cache:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import dsv2
 from dsv2.model import page_bytes
@@ -89,6 +90,11 @@ def test_vmap(name):
     want = expected(name)
     mapped = jax.jit(jax.vmap(dsv2.Model.__call__, (None, 0)))(load(name), want["tokens"][:, None])
     assert_logits(mapped[:, 0], want["logits"])
+
+
+def test_flaxs_vmap_takes_the_call_with_an_axis_for_each_argument(model, want):
+    mapped = nnx.vmap(dsv2.Model.__call__, in_axes=(None, 0, None))
+    assert jax.eval_shape(mapped, model, want["tokens"][:, None]).shape == (2, 1, 70, 100)
 
 
 @pytest.mark.slow
