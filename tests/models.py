@@ -42,14 +42,9 @@ def assert_close(got, want, name=""):
     np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * np.abs(want).max(), err_msg=name)
 
 
-def by_name(model):
-    """The arrays of a model, or of its gradients, as the stored gradients name them."""
-    found = {".".join(map(str, path)): leaf[...] for path, leaf in nnx.to_flat_state(nnx.state(model))}
-    return {name: array for name, array in found.items() if "e_score" not in name}
-
-
 def assert_gradients(gradients, want, prefix=""):
-    got = by_name(gradients)
+    paths = ((".".join(map(str, path)), leaf) for path, leaf in nnx.to_flat_state(nnx.state(gradients)))
+    got = {name: leaf[...] for name, leaf in paths if "e_score" not in name}
     assert len(got) > 20
     for name, gradient in got.items():
         assert_close(gradient, want[prefix + name], name)

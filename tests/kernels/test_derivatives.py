@@ -66,6 +66,7 @@ def experts_problem(rng):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("problem", [attention_problem, experts_problem])
 def test_hessian_products_are_the_formulas(problem):
     ours, formula, arrays = problem(np.random.default_rng(0))

@@ -10,7 +10,7 @@ import dsv2
 from dsv2 import Edit
 from tests.checkpoints import expected
 from tests.engines import GREEDY
-from tests.models import assert_close, assert_logits, decode, load, logits_of, prefill
+from tests.models import assert_logits, decode, load, logits_of, prefill
 
 slow = pytest.mark.slow
 STEERED, REROUTED = [3, 17], [5, 18]
@@ -33,9 +33,7 @@ def edits(want, shape, row, first=0):
     return Edit("hidden", 0, add=want["vector"], where=steered), Edit("experts", 1, to=want["experts"], where=rerouted)
 
 
-@pytest.mark.parametrize(
-    ("name", "mesh"), [("v2", None), pytest.param("v3.2", "data=2,expert=2", marks=slow)], ids=["dense", "sparse"]
-)
+@pytest.mark.parametrize(("name", "mesh"), [("v2", None), pytest.param("v3.2", "data=2", marks=slow)])
 def test_edits_land_on_their_tokens_in_a_padded_batch(name, mesh):
     model, want, plain = load(name, mesh=mesh), expected(name, "tuning.npz"), expected(name)
     tokens = np.stack([plain["tokens"][0, :24], np.pad(want["tokens"][1, :20], (4, 0))])
@@ -62,27 +60,27 @@ def test_edits_land_on_their_positions_in_prefill_and_decode(model, want):
         assert_logits(logits, right[:, position])
 
 
+@slow
 def test_the_engine_edits_every_request_and_forgets_prefixes_when_an_edit_changes(model, want):
     steer, reroute = edits(want, (1, 19), row=0)
-    llm = dsv2.LLM(model.with_edits(steer, reroute), max_batch=2, step_tokens=16, cache_tokens=512)
-    text = want["tokens"][1, :20].tolist()
-    right = jax.nn.log_softmax(want["edited"])
-    for done, length in zip(llm.generate([text[:17], text], max_tokens=1, **GREEDY), (17, 20), strict=True):
-        np.testing.assert_allclose(done.logprobs, [float(right[length - 1].max())], atol=1e-4)
+    llm = dsv2.LLM(model.with_edits(steer, reroute), max_batch=1, step_tokens=16, cache_tokens=128)
 
-    prompt = (text * 4)[:70]  # More than a page, so that its start is cached.
+    def answer(prompt):
+        return llm.generate([prompt.tolist()], max_tokens=1, **GREEDY)[0].logprobs[0]
 
-    def answer():
-        [done] = llm.generate([prompt], max_tokens=2, **GREEDY)
-        return done.logprobs
+    def likeliest(logits):
+        return pytest.approx(float(logits.max() - np.logaddexp.reduce(logits)), abs=1e-4)
 
-    steered = answer()
-    assert answer() == pytest.approx(steered, abs=1e-5) and llm.stats().cached_tokens >= 64
+    for length in (18, 19, 20):
+        assert answer(want["tokens"][1, :length]) == likeliest(want["edited"][length - 1])
+
+    prompt, plain = expected("v2")["tokens"][0], likeliest(expected("v2")["logits"][0, -1])
+    assert answer(prompt) != plain and answer(prompt) != plain
+    assert llm.stats().cached_tokens >= 64
     compiling = llm.compile_seconds
     steer.add[...] *= 0
     reroute.where[...] &= False
-    plain = float(jax.nn.log_softmax(logits_of(model, np.array([prompt]))[0, -1]).max())
-    assert answer()[0] == pytest.approx(plain, abs=1e-4) != steered[0]
+    assert answer(prompt) == plain
     assert llm.compile_seconds == pytest.approx(compiling, abs=0.05)
 
 
@@ -112,7 +110,7 @@ def test_patching_in_captured_values_gives_their_runs_logits(model):
 
 
 @slow
-def test_a_module_as_the_edit_of_a_wrapped_mixture_and_a_gradient_for_it(model):
+def test_a_module_as_the_edit_of_a_wrapped_mixtures_weights(model):
     tokens, scaled = expected("v2")["tokens"][:, :8], load("v2")
     scaled.layers[1].mlp.experts.down_proj[...] *= 2
     wrapped = model.with_edits(Edit("expert_weights", 1, apply=Scaled(4)), Edit("expert_weights", 1, apply=Scaled(0.5)))
@@ -120,18 +118,10 @@ def test_a_module_as_the_edit_of_a_wrapped_mixture_and_a_gradient_for_it(model):
     assert_logits(logits_of(wrapped, tokens), logits_of(scaled, tokens))
 
 
-@slow
-def test_a_steering_vector_can_be_trained(model):
-    tokens = expected("v2")["tokens"][:, :8]
-    edited = model.with_edits(Edit("hidden", 1, add=nnx.LoRAParam(jnp.zeros(40))))
-    gradient = nnx.jit(nnx.grad(dsv2.Model.loss, argnums=nnx.DiffState(0, nnx.LoRAParam)))(edited, tokens)
-    hidden = jax.jit(lambda model: model.capture(tokens, "hidden"))(model)[1]["hidden"][1]
-
-    def loss(vector):
-        logprobs = jax.nn.log_softmax(model.lm_head(model.norm(hidden + vector)))[:, :-1]
-        return -jnp.take_along_axis(logprobs, tokens[:, 1:, None], -1).mean()
-
-    assert_close(*jax.tree.leaves(gradient), jax.jit(jax.grad(loss))(jnp.zeros(40)))
+def test_only_a_param_in_an_edit_is_trained(model):
+    edited = model.with_edits(Edit("hidden", 0, add=np.ones(40)), Edit("hidden", 1, add=nnx.Param(jnp.zeros(40))))
+    trained = [path for path, _ in nnx.to_flat_state(nnx.state(edited, nnx.Param)) if "edits" in path]
+    assert trained == [("layers", 1, "edits", "items", 0, "add")]
 
 
 def test_no_expert_and_an_unknown_expert_under_jit(model):

@@ -31,6 +31,7 @@ np.save(folder / "logits.npy", [first, second])
 """
 
 
+@pytest.mark.slow
 def test_exported_steps_run_in_another_process(tmp_path):
     model, want = load("v3.2"), expected("v3.2")
     tokens, cache = want["tokens"], model.new_cache(2, 76)

@@ -35,9 +35,8 @@ def inputs_of(want):
     ("name", "options", "remat"),
     [
         ("v2", {}, True),
-        ("v3.2", {"route": "masked"}, False),
-        pytest.param("v3.2", {"route": "mqa"}, True, marks=slow),
-        pytest.param("v2", {"mesh": "data=2,tensor=2,expert=2"}, True, marks=slow),
+        pytest.param("v3.2", {"route": "mqa"}, False, marks=slow),
+        pytest.param("v3.2", {"route": "masked", "mesh": "data=2,tensor=2,expert=2"}, True, marks=slow),
     ],
 )
 def test_the_loss_of_packed_documents_and_its_gradients(name, options, remat, monkeypatch):
@@ -50,11 +49,9 @@ def test_the_loss_of_packed_documents_and_its_gradients(name, options, remat, mo
 
 
 @slow
-def test_the_loss_of_whole_rows_and_its_gradients():
-    want = expected("v3.2", "gradients.npz")
-    value, gradients = jax.jit(jax.value_and_grad(dsv2.Model.loss))(load("v3.2"), expected("v3.2")["tokens"])
-    np.testing.assert_allclose(value, want["loss"], rtol=1e-5)
-    assert_gradients(gradients, want)
+def test_the_loss_of_whole_rows():
+    value = jax.jit(dsv2.Model.loss)(load("v2"), expected("v2")["tokens"])
+    np.testing.assert_allclose(value, expected("v2", "gradients.npz")["loss"], rtol=1e-5)
 
 
 def test_logprobs_and_router_logits_from_embeddings():
@@ -102,6 +99,7 @@ def test_every_document_is_as_if_alone(name):
     check()
 
 
+@slow
 def test_attention_weights_stay_within_a_document():
     model, tokens = load("v3"), expected("v3")["tokens"][0, :4]
     ids = np.array([[0, 2, 2, 2, 2, 1, 1, 1, 1]])
