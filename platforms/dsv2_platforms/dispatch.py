@@ -2,6 +2,8 @@
 
 A tracer has no device, and lowering is the first moment at which the platform is known. So tracing and `eval_shape`
 probe nothing, identical layers select once, and the compiled program holds the chosen kernel and nothing else.
+
+`with_backward`, at the end, is how a portable candidate brings a backward pass of its own.
 """
 
 import collections
@@ -222,18 +224,18 @@ def with_backward(function: Callable[..., Any], backward: Callable[[tuple[Any, .
         tree: Any
         leaves, tree = jax.tree.flatten(arguments)
         traced = jax.jit(function).trace(*arguments)
+        out_tree, types = traced.out_tree, tuple(traced.jaxpr.out_avals)
 
         def pull(wanted: Sequence[int], inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
             given = jax.tree.unflatten(tree, inputs)
-            gradients = tuple(backward(given, jax.tree.unflatten(traced.out_tree, cotangents)))
+            gradients = tuple(backward(given, jax.tree.unflatten(out_tree, cotangents)))
             flat = tree.flatten_up_to(jax.tree.broadcast(gradients, given, is_leaf=lambda part: part is None))
             return [jnp.zeros_like(inputs[index]) if flat[index] is None else flat[index] for index in wanted]
 
         def run(inputs: Sequence[Any]) -> list[Any]:
             return jax.tree.leaves(function(*jax.tree.unflatten(tree, inputs)))
 
-        results = _smooth.bind(*leaves, rule=_Rule(run, pull, tuple(traced.jaxpr.out_avals)))
-        return jax.tree.unflatten(traced.out_tree, results)
+        return jax.tree.unflatten(out_tree, _smooth.bind(*leaves, rule=_Rule(run, pull, types)))
 
     return call
 

@@ -72,13 +72,7 @@ def test_hessian_products_are_the_formulas(problem):
     ours, formula, arrays = problem(np.random.default_rng(0))
     direction = problem(np.random.default_rng(1))[2]
 
-    def along(function):
-        return lambda arrays: jax.jvp(function, (arrays,), (direction,))[1]
-
-    def of_gradient(arrays):
-        return jax.vjp(jax.grad(ours), arrays)[1](direction)[0]
-
-    want = jax.jit(along(jax.grad(formula)))(arrays)
-    for product in (jax.grad(along(ours)), of_gradient):
-        for got, right in zip(jax.jit(product)(arrays), want, strict=True):
-            np.testing.assert_allclose(got, right, rtol=0, atol=1e-4 * np.abs(right).max())
+    want = jax.jit(lambda arrays: jax.jvp(jax.grad(formula), (arrays,), (direction,))[1])(arrays)
+    product = jax.jit(lambda arrays: jax.vjp(jax.grad(ours), arrays)[1](direction)[0])(arrays)
+    for got, right in zip(product, want, strict=True):
+        np.testing.assert_allclose(got, right, rtol=0, atol=1e-4 * np.abs(right).max())

@@ -23,12 +23,16 @@ def test_logits_and_greedy_tokens(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "route"),
-    [("v2", None), *(pytest.param("v3.2", route, marks=pytest.mark.slow) for route in ("masked", "mqa"))],
+    ("name", "route", "objective"),
+    [
+        ("v2", None, loss),
+        pytest.param("v3.2", "masked", dsv2.Model.loss, marks=pytest.mark.slow),
+        pytest.param("v3.2", "mqa", loss, marks=pytest.mark.slow),
+    ],
 )
-def test_gradients(name, route):
+def test_gradients(name, route, objective):
     want = dict(expected(name, "gradients.npz"))
-    value, gradients = jax.jit(jax.value_and_grad(loss))(load(name, route=route), expected(name)["tokens"])
+    value, gradients = jax.jit(jax.value_and_grad(objective))(load(name, route=route), expected(name)["tokens"])
     np.testing.assert_allclose(value, want.pop("loss"), rtol=1e-5)
     got = {".".join(map(str, path)): leaf[...] for path, leaf in nnx.to_flat_state(nnx.state(gradients))}
     assert {path for path in got if "e_score" not in path} == want.keys()

@@ -33,7 +33,7 @@ np.save(folder / "logits.npy", [first, second])
 
 @pytest.mark.slow
 def test_exported_steps_run_in_another_process(tmp_path):
-    model, want = load("v3.2"), expected("v3.2")
+    model, want = load("v2-lite"), expected("v2-lite")
     tokens, cache = want["tokens"], model.new_cache(2, 76)
     with watch_kernels() as served:
         prefill = export_step(dsv2.Model.prefill, model, tokens, want["prompt_lengths"], cache)
@@ -41,7 +41,7 @@ def test_exported_steps_run_in_another_process(tmp_path):
     assert {each.candidate for each in served} == {"xla"}
     (tmp_path / "prefill").write_bytes(prefill.serialize())
     (tmp_path / "decode").write_bytes(decode.serialize())
-    command = [sys.executable, "-c", LOADER, CHECKPOINTS / "v3.2", tmp_path]
+    command = [sys.executable, "-c", LOADER, CHECKPOINTS / "v2-lite", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert_logits(np.load(tmp_path / "logits.npy"), want["logits"][[0, 1], [[59, 4], [60, 5]]])

@@ -135,27 +135,27 @@ class Patched(nnx.Module):
         return y.reshape(*self.shape, -1).at[self.token].add(1.0).reshape(y.shape)
 
 
-def patched(path, shape, token):
-    model = load("v3")
-    parent = model.layers[0] if path == "mlp" else model.layers[0].self_attn
-    setattr(parent, path, Patched(getattr(parent, path), shape, token))
-    return model
-
-
-@pytest.mark.parametrize("path", ["mlp", pytest.param("kv_b_proj", marks=pytest.mark.slow)])
-def test_a_wrapper_finds_a_token_where_the_batch_has_it_whatever_the_padding(path):
-    want = expected("v3")
-    tokens, mask = want["tokens"][:, :9], np.arange(9) < np.array([[4], [9]])
-    logits = logits_of(patched(path, (2, 9), (1, 2)), tokens, mask)
-    assert_logits(logits[0, :4], want["logits"][0, :4])
-    assert_logits(logits[1, :2], want["logits"][1, :2])
-    assert np.abs(logits[1, 2] - want["logits"][1, 2]).max() > 0.01
+def test_wrappers_find_a_token_where_the_batch_has_it_whatever_the_padding():
+    model, want = load("v3"), expected("v3")
+    layer = model.layers[0]
+    layer.mlp = Patched(layer.mlp, (3, 9), (1, 2))
+    layer.self_attn.kv_b_proj = Patched(layer.self_attn.kv_b_proj, (3, 9), (2, 3))
+    tokens, right = (want[name][[0, 1, 1], :9] for name in ("tokens", "logits"))
+    logits = logits_of(model, tokens, np.arange(9) < np.array([[4], [9], [9]]))
+    for row, first_changed in enumerate([4, 2, 3]):
+        assert_logits(logits[row, :first_changed], right[row, :first_changed])
+        assert np.abs(logits[row, first_changed] - right[row, first_changed]).max() > 0.01
 
 
 def test_a_wrapper_finds_its_token_in_a_padded_prefill():
-    model, tokens = patched("mlp", (2, 9), (1, 2)), expected("v3")["tokens"][:, :9]
-    logits, _ = prefill(model, tokens, np.array([4, 9]), model.new_cache(2, 9))
-    assert_logits(logits, logits_of(model, tokens, np.ones((2, 9), bool))[[0, 1], [3, 8]])
+    model, want = load("v3"), expected("v3")
+    model.layers[1].mlp = Patched(model.layers[1].mlp, (2, 9), (1, 2))  # In the last layer, so no other token sees it.
+    cache = model.new_cache(2, 9)
+    hit, missed = (
+        jax.jit(dsv2.Model.prefill)(model, want["tokens"][:, :9], np.array([4, length]), cache)[0] for length in (3, 8)
+    )
+    assert np.abs(hit[1] - want["logits"][1, 2]).max() > 0.01
+    assert_logits(missed, want["logits"][[0, 1], [3, 7]])
 
 
 def test_a_wrapped_mixture_is_captured():

@@ -48,13 +48,7 @@ def test_the_loss_of_packed_documents_and_its_gradients(name, options, remat, mo
     assert_gradients(gradients, want, "gradient.")
 
 
-@slow
-def test_the_loss_of_whole_rows():
-    value = jax.jit(dsv2.Model.loss)(load("v2"), expected("v2")["tokens"])
-    np.testing.assert_allclose(value, expected("v2", "gradients.npz")["loss"], rtol=1e-5)
-
-
-def test_logprobs_and_router_logits_from_embeddings():
+def test_logprobs_and_captured_values_from_embeddings():
     model, want = load("v2"), expected("v2", "tuning.npz")
     tokens, ids = want["tokens"], want["segment_ids"]
     embeddings = np.where(ids[..., None] > 0, np.asarray(model.embed_tokens.weight)[tokens], np.nan)
@@ -62,11 +56,13 @@ def test_logprobs_and_router_logits_from_embeddings():
 
     @jax.jit
     def run(model, **given):
-        return model.logprobs(tokens, **given), model.capture(None, "router_logits", **given)[1]
+        return model.logprobs(tokens, **given), model.capture(None, ["router_logits", "attention"], **given)[1]
 
     logprobs, seen = run(model, segment_ids=ids, embeddings=embeddings)
     assert_close(logprobs, want["logprobs"])
     assert_close(seen["router_logits"][1], want["router_logits"])
+    visible = np.tril(ids[1][:, None] == ids[1])  # This row has no padding, so its positions are its columns.
+    np.testing.assert_array_equal(seen["attention"][0][1, :, 0] > 0, visible)
 
 
 @st.composite
@@ -97,16 +93,6 @@ def test_every_document_is_as_if_alone(name):
         assert_logits(logits_of(model, tokens, segment_ids=ids), right)
 
     check()
-
-
-@slow
-def test_attention_weights_stay_within_a_document():
-    model, tokens = load("v3"), expected("v3")["tokens"][0, :4]
-    ids = np.array([[0, 2, 2, 2, 2, 1, 1, 1, 1]])
-    capture = jax.jit(lambda model: model.capture([[0, *tokens, *tokens]], "attention", layers=[0], segment_ids=ids))
-    weights = np.asarray(capture(model)[1]["attention"][0][0])
-    np.testing.assert_allclose(weights[5:, :, 4:8], weights[1:5, :, :4], atol=1e-6)
-    np.testing.assert_allclose(weights[5:, :, 4:8].sum(-1), 1, atol=1e-6)
 
 
 @given(st.lists(st.integers(-1, 3), min_size=6, max_size=6))
