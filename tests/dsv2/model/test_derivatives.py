@@ -11,23 +11,19 @@ from tests.models import assert_close, assert_gradients, load
 slow = pytest.mark.slow
 
 
-def problem(name):
-    model, want = load(name), expected(name, "tuning.npz")
+@slow
+def test_a_slope_a_gradient_and_a_hessian_product_are_transformers():
+    model, want = load("v3.2", route="mqa"), expected("v3.2", "tuning.npz")
     embeddings = np.asarray(model.embed_tokens.weight)[want["tokens"]]
     given = {"segment_ids": want["segment_ids"], "weights": want["weights"], "balance": 0.5}
-    return lambda x: model.loss(want["tokens"], embeddings=x, **given), embeddings, embeddings[..., ::-1], want
-
-
-def test_forward_mode_gives_transformers_slope():
-    loss, x, direction, want = problem("v2")
-    _, slope = jax.jit(lambda x: jax.jvp(loss, (x,), (direction,)))(x)
+    both, direction = (
+        jax.value_and_grad(lambda x: model.loss(want["tokens"], embeddings=x, **given)),
+        embeddings[..., ::-1],
+    )
+    (_, gradient), (slope, product) = jax.jit(lambda x: jax.jvp(both, (x,), (direction,)))(embeddings)
     np.testing.assert_allclose(slope, np.vdot(want["gradient.embeddings"], direction), rtol=1e-4)
-
-
-@slow
-def test_a_hessian_product_is_transformers():
-    loss, x, direction, want = problem("v3.2")
-    assert_close(jax.jit(lambda x: jax.jvp(jax.grad(loss), (x,), (direction,))[1])(x), want["curvature"])
+    assert_close(gradient, want["gradient.embeddings"])
+    assert_close(product, want["curvature"])
 
 
 @slow

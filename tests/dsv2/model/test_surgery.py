@@ -159,14 +159,14 @@ def test_a_wrapper_finds_its_token_in_a_padded_prefill():
 
 
 def test_a_wrapped_mixture_is_captured():
-    model, tokens = load("v3"), expected("v3")["tokens"][:, :9]
-    mask = np.arange(9) < np.array([[4], [9]])
-    capture = jax.jit(lambda model: model.capture(tokens, ["experts", "expert_weights"], mask=mask)[1])
-    want = capture(model)
+    model, want = load("v2"), expected("v2", "tuning.npz")
     model.layers[1].mlp = Doubled(model.layers[1].mlp)
-    got = capture(model)
-    np.testing.assert_array_equal(got["experts"][1], want["experts"][1])
-    np.testing.assert_allclose(got["expert_weights"][1], want["expert_weights"][1], rtol=1e-5)
+    tokens, mask, logits = want["tokens"][:1, :20], want["segment_ids"][:1, :20], want["router_logits"][0, 3:20]
+    seen = jax.jit(lambda model: model.capture(tokens, ["experts", "expert_weights"], mask=mask)[1])(model)
+    ids, weights = (np.asarray(seen[name][1][0]) for name in ("experts", "expert_weights"))
+    scores = np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
+    assert (ids[:3] == -1).all() and (ids[3:, 0] == logits.argmax(-1)).all()
+    np.testing.assert_allclose(weights[3:], 4 * np.take_along_axis(scores, ids[3:], 1), rtol=1e-4)
 
 
 class Calling(nnx.Module):

@@ -35,8 +35,7 @@ def inputs_of(want):
     ("name", "options", "remat"),
     [
         ("v2", {}, True),
-        pytest.param("v3.2", {"route": "mqa"}, False, marks=slow),
-        pytest.param("v3.2", {"route": "masked", "mesh": "data=2,tensor=2,expert=2"}, True, marks=slow),
+        pytest.param("v3.2", {"route": "masked", "mesh": "data=2,tensor=2,expert=2"}, False, marks=slow),
     ],
 )
 def test_the_loss_of_packed_documents_and_its_gradients(name, options, remat, monkeypatch):
