@@ -64,6 +64,10 @@ def pytest_collection_modifyitems(config, items):
         return not markers & unwanted and (lane in (None, "cpu") or lane in markers)
 
     _keep(config, items, wanted)
+    if lane == "gpu" and hasattr(config, "workerinput"):
+        # xdist gives each worker a run of neighbours. Dealt out in turn, the long tests of models all start early.
+        workers = config.workerinput["workercount"]
+        items[:] = [item for first in reversed(range(workers)) for item in items[first::workers]]
 
 
 def _keep(config, items, wanted):

@@ -1,4 +1,4 @@
-"""Stand-ins for the JAX devices of machines that the tests do not have, and what `describe` makes of them.
+"""Stand-ins for the JAX devices of machines that the tests do not have, and what is measured of them.
 
 The H100's figures were read off a card. The others are the vendors' published ones.
 """
@@ -6,7 +6,7 @@ The H100's figures were read off a card. The others are the vendors' published o
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsv2_platforms import describe
+from dsv2_platforms.devices import measure
 
 # What XLA needs to compile for an H100 that is not there.
 H100_TARGET = Path(__file__).parent / "data" / "h100_target.txt"
@@ -47,4 +47,4 @@ JAX_DEVICES = {
     "TPU v5p": Chip("tpu", "TPU v5"),
     "unknown": Chip("abacus", "Abacus 9.0"),
 }
-DEVICES = {name: describe(device) for name, device in JAX_DEVICES.items()}
+DEVICES = {name: measure(device) for name, device in JAX_DEVICES.items()}

@@ -145,11 +145,14 @@ def acting_as(device: Device, version: str) -> Device:
     return replace(device, name=f"{device.name} as SM {sm}", sm=sm, shared_memory=shared_memory, real_sm=device.sm)
 
 
+def measure(device: Any) -> Device:
+    name = _platform_name(device)
+    return Device(**{"platform": name, "name": device.device_kind, **platform_named(name).measure(device)})
+
+
 @functools.cache
 def _describe(device: Any) -> Device:
-    name = _platform_name(device)
-    measured = Device(**{"platform": name, "name": device.device_kind, **platform_named(name).measure(device)})
-    version = os.environ.get("DSV2_AS_SM")
+    measured, version = measure(device), os.environ.get("DSV2_AS_SM")
     return acting_as(measured, version) if version and measured.sm else measured
 
 

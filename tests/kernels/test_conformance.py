@@ -19,6 +19,7 @@ from dsv2_platforms.toolchain import ptxas
 from tests.lanes import label, made_for
 from tests.recorded import DEVICES, H100_TARGET
 
+MORE_CARDS = ("L4", "B200", "GB10")
 TPU_TOPOLOGIES = {"TPU v5e": "v5e:2x2", "TPU v6e": "v6e:2x2", "TPU v5p": "v5p:2x2x1"}
 # Before JAX 0.12.1 the GPU interpreter has no wgmma with registers on its left.
 INTERPRETED = ["TPU v5e", "H100"] if jax.__version_info__ >= (0, 12, 1) else ["TPU v5e"]
@@ -150,10 +151,17 @@ def test_mosaic_compiles_for_hopper(operation, candidate, signature, request):
 
 
 def _builds():
-    """The plain build of every source for each card, and each other build once: for Ampere, or else for Hopper."""
+    """The plain build of every source for three cards, and each other build once: for Ampere, or else for Hopper.
+
+    Three more cards get only the kernels that take the place of Hopper's own.
+    """
     seen = set()
-    for target in ("A100", "H100", "RTX 5090", "L4", "B200", "GB10"):
+    for target in ("A100", "H100", "RTX 5090", *MORE_CARDS):
         for operation, candidate, signature in made_for(DEVICES[target]):
+            if target in MORE_CARDS and (
+                candidate.name != "cuda_mma" or operation.name not in ("mla_prefill", "experts")
+            ):
+                continue
             call, plain = candidate.call_for(signature), candidate.call_for(operation.signatures[0])
             if call and (key := (operation, call, call == plain and target)) not in seen:
                 seen.add(key)

@@ -101,7 +101,7 @@ def test_the_estimate_counts_each_querys_keys(queries, context, topk):
     keys = np.arange(context, context + queries) + 0.5
     masked = 320 * keys.sum() + 512 * 256 * (context + queries)
     gathered = 1088 * np.minimum(keys, topk).sum() + 512 * 256 * queries
-    wins = queries >= 2048 and 1.25 * masked <= gathered
+    wins = queries >= 2048 and masked <= gathered
     assert masked_should_win(V3_WIDTHS, topk, queries, context + queries) == wins
 
 

@@ -1,9 +1,10 @@
-"""The default for a card on which the routes have not been timed: count their arithmetic, and lean to gathering."""
+"""The default for a card on which the routes have not been timed: count their arithmetic.
+
+That is cautious. Of the kernels that such a card gets, the gathering one does its arithmetic at the lower rate.
+"""
 
 from typing import NamedTuple
 
-# Masked attention must need this many times less arithmetic. It also builds a mask and merges chunks of context.
-MARGIN = 1.25
 # With fewer queries, a step's time goes to moving keys, and the arithmetic says little about it.
 LEAST_QUERIES = 2048
 
@@ -30,4 +31,4 @@ def masked_should_win(widths: Widths, topk: int, query_len: int, sequence_len: i
     projection = widths.latent * (widths.nope + widths.value)  # To expand a key and a value, or to absorb a query.
     masked = pairs(sequence_len) * (widths.nope + widths.rope + widths.value) + sequence_len * projection
     gathered = pairs(topk) * (2 * widths.latent + widths.rope) + query_len * projection
-    return query_len >= LEAST_QUERIES and MARGIN * masked <= gathered
+    return query_len >= LEAST_QUERIES and masked <= gathered

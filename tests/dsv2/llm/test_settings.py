@@ -54,6 +54,17 @@ def test_a_request_with_no_such_setting_runs_one_program_and_draws_the_same_besi
     assert llm.generate([row, row | {"logit_bias": {7: 100}}])[0] == alone and jobs[Job.FORWARD]
 
 
+def test_a_request_with_a_penalty_decodes_in_bursts_and_gets_the_tokens_of_single_steps(llm, monkeypatch):
+    settings = {"temperature": 1.5, "seed": 2, "max_tokens": 70, "stop_tokens": (), "frequency_penalty": 0.7}
+    jobs, launch = Counter(), Runner.launch
+    monkeypatch.setattr(Runner, "launch", lambda *given: jobs.update([given[1]]) or launch(*given))
+    in_bursts = llm.generate([ids(9), ids(30)], **settings)
+    assert jobs[Job.FORWARD] < 25
+    monkeypatch.setattr("dsv2.engine.scheduler.BURST_REQUESTS", 0)
+    stepwise = llm.generate([ids(9), ids(30)], **settings)
+    assert [done.token_ids for done in stepwise] == [done.token_ids for done in in_bursts] and jobs[Job.FORWARD] > 70
+
+
 def test_n_gives_each_prompts_answers_in_a_row_and_computes_the_prompt_once(llm):
     given, prompts = {"temperature": 2, "seed": 7, "max_tokens": 8, "stop_tokens": ()}, [ids(130, 5), ids(7)]
     answers = llm.generate(prompts, n=3, **given)
