@@ -13,10 +13,10 @@ from dsv2.model.cache import PAGE_SIZE, page_bytes
 
 def model_html(model: nnx.Module, config: Config, dtype: jnp.dtype, mesh: Mesh | None) -> str:
     parts = Counter[str]()
-    for path, weight in nnx.to_flat_state(nnx.state(model)):
+    for path, weight in nnx.to_flat_state(nnx.state(model, nnx.Variable)):
         in_layer = path[0] == "layers"
         name = ".".join(map(str, path[2 : 4 if {"experts", "indexer"} & {*path[3:4]} else 3])) if in_layer else path[0]
-        parts[f"layers.*.{name}" if in_layer else str(name)] += weight.get_value().size
+        parts[f"layers.*.{name}" if in_layer else str(name)] += getattr(weight.get_value(), "size", 0)
     facts = {
         "layers": f"{config.num_hidden_layers}, of which {sum(config.moe_layers)} have experts",
         "cache": f"{page_bytes(config, dtype, mesh) // PAGE_SIZE:,} bytes a token",
