@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
 
 import jax
 from flax import nnx
@@ -47,7 +46,10 @@ class DecoderLayer(nnx.Module):
         mlp, norm = self.mlp, self.post_attention_layernorm
         if isinstance(mlp, MoE):
             return mlp(x, norm, residual=x, tap=tap)
-        run = partial(mlp, x, norm, x) if isinstance(mlp, MLP) else lambda: project(x, mlp, norm=norm, residual=x)[0]
+
+        def run() -> Hidden:
+            return mlp(x, norm, residual=x) if isinstance(mlp, MLP) else project(x, mlp, norm=norm, residual=x)[0]
+
         if not tap.wants_the_router:
             return run()
         has_router = any(isinstance(node, MoE) for _, node in nnx.iter_graph(self))

@@ -8,6 +8,7 @@ import pytest
 from flax import nnx
 
 import dsv2
+from dsv2.model.experts import MLP
 from tests.checkpoints import expected
 from tests.models import assert_logits, decode, greedy, load, logits_of, loss, prefill
 
@@ -193,3 +194,13 @@ def test_a_mixture_that_its_wrapper_hides_runs_but_is_not_captured(call):
     assert jax.eval_shape(lambda model: model.capture(tokens, "hidden"), model)[1]["hidden"].keys() == {0, 1}
     with pytest.raises(dsv2.Error, match="exactly once"):
         jax.eval_shape(lambda model: model.capture(tokens, "experts"), model)
+
+
+def test_a_subclass_of_the_mlp_is_given_its_residual_by_name():
+    class Passing(MLP):
+        def __call__(self, x, norm=None, **options):
+            return super().__call__(x, norm, **options)
+
+    model = load("v2")
+    model.layers[0].mlp.__class__ = Passing
+    assert jax.eval_shape(logits_of, model, np.ones((1, 4), np.int32)).shape[:2] == (1, 4)
