@@ -1,7 +1,7 @@
 """Low-rank adapters: a frozen projection's weight W acts as W + scale·(lora_a @ lora_b)ᵀ."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from dsv2.config.fields import Fields
 from dsv2.errors import Error
+from dsv2.model.edits import Edit
 from dsv2.model.experts import Experts
 from dsv2.model.layers import Linear
 from dsv2.model.packing import whole_number
@@ -178,10 +179,12 @@ def check_free(model: Model, paths: Iterable[str]) -> None:
             raise Error(f"{path} cannot take an adapter: it is not one of the model's own projections.")
 
 
-def _freeze(modules: Iterable[nnx.Module]) -> None:
+def _freeze(modules: Collection[nnx.Module]) -> None:
+    """Edits are left as they are: they belong to the caller, who may have given them to other models too."""
+    in_edits = {id(node) for edit in modules if isinstance(edit, Edit) for _, node in nnx.iter_graph(edit)}
     for module in modules:
         for name, value in list(vars(module).items()):
-            if type(value) is nnx.Param and not isinstance(module, nnx.LoRA):
+            if type(value) is nnx.Param and not isinstance(module, nnx.LoRA) and id(module) not in in_edits:
                 setattr(module, name, Frozen(value.get_raw_value()))
 
 

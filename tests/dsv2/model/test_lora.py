@@ -80,3 +80,10 @@ def test_what_could_not_be_trained_takes_no_adapter():
         dsv2.add_lora(load("v3.2"), "wq_b", rngs=nnx.Rngs(0))
     with pytest.raises(dsv2.Error, match="kv_a_proj_with_mqa takes no adapter"):
         dsv2.add_lora(dsv2.load(LLAMA), "self_attn.*", rngs=nnx.Rngs(0))
+
+
+def test_an_edits_parameters_stay_its_own_and_trainable():
+    vector, module = nnx.Param(np.zeros(40, np.float32)), nnx.Linear(40, 40, rngs=nnx.Rngs(0))
+    steer, mapped = dsv2.Edit("hidden", 0, add=vector), dsv2.Edit("hidden", 1, apply=module)
+    dsv2.add_lora(load("v2").with_edits(steer, mapped), "o_proj", rngs=nnx.Rngs(0))
+    assert steer.add is vector and isinstance(module.kernel, nnx.Param)
