@@ -19,7 +19,7 @@ from dsv2.model.experts import Experts
 from dsv2.model.layers import Linear
 from dsv2.model.packing import whole_number
 from dsv2.model.sharding import REPLICATED, placement
-from dsv2.model.transformer import Model
+from dsv2.model.transformer import Model, abstract_model
 from dsv2_kernels.formulas import contract, matmul
 from dsv2_kernels.quantised import unpacked_after
 
@@ -192,8 +192,12 @@ def _targeted(model: Model, targets: str | Iterable[str]) -> dict[str, tuple[int
     names = list(targets) if isinstance(targets, Iterable) and not isinstance(targets, str) else [targets]
     if not names or not all(isinstance(name, str) for name in names):
         raise Error(f"targets must name projections, as ['q_proj', 'o_proj'] does, and is {targets!r}.")
+    # A projection that a user has replaced still counts, so that it is refused and not passed over.
+    present, usual = _modules(model), projection_shapes(abstract_model(model.config, model.dtype))
+    shapes = projection_shapes(model)
+    shapes |= {path: shape for path, shape in usual.items() if path in present and path not in shapes}
     # The indexer only selects, so no gradient would reach an adapter there.
-    shapes = {path: shape for path, shape in projection_shapes(model).items() if ".indexer." not in path}
+    shapes = {path: shape for path, shape in shapes.items() if ".indexer." not in path}
     found = set()
     for name in names:
         if not (matches := {path for path in shapes if fnmatchcase(f".model.{path}", f"*.{name}")}):

@@ -87,3 +87,13 @@ def test_an_edits_parameters_stay_its_own_and_trainable():
     steer, mapped = dsv2.Edit("hidden", 0, add=vector), dsv2.Edit("hidden", 1, apply=module)
     dsv2.add_lora(load("v2").with_edits(steer, mapped), "o_proj", rngs=nnx.Rngs(0))
     assert steer.add is vector and isinstance(module.kernel, nnx.Param)
+
+
+def test_a_target_that_has_been_replaced_is_not_passed_over():
+    attention = (model := load("v2")).layers[1].self_attn
+    attention.o_proj = nnx.Sequential(attention.o_proj)
+    with pytest.raises(dsv2.Error, match=r"layers\.1\.self_attn\.o_proj cannot take an adapter"):
+        dsv2.add_lora(model, "o_proj", rngs=nnx.Rngs(0))
+    assert list(updates_of(dsv2.add_lora(model, "layers.0.*.o_proj", rngs=nnx.Rngs(0)))) == [
+        "layers.0.self_attn.o_proj"
+    ]
