@@ -82,7 +82,7 @@ class MoE(nnx.Module):
         """residual + experts(norm(x)). The `tap` knows which rows are padding, and those choose no expert."""
         rows = x.reshape(-1, x.shape[-1])
         tap = tap or take_offered(len(rows))
-        router = effective_weight(self.gate, "the router's gate", rows.shape[-1], x.dtype)
+        router = effective_weight(self.gate, "the router's gate", rows.shape[-1], _router_dtype(self.gate, x.dtype))
         normed, ids, weights = self._choose(rows, router, norm, None if tap is None else tap.layout.live)
         if tap is not None:
             logits = cache(lambda: matmul(normed, router, jnp.float32))  # The kernel does not give them back.
@@ -122,6 +122,11 @@ class MoE(nnx.Module):
             matrices = shared.gate_proj.weight[...], shared.up_proj.weight[...], shared.down_proj.weight[...]
             return self.experts(x, ids, weights, residual, matrices)
         return self.experts(x, ids, weights, (residual + shared(x)).astype(x.dtype))
+
+
+def _router_dtype(gate: Any, usual: jnp.dtype) -> jnp.dtype:
+    """A float32 router in a 16-bit model stays float32 under an adapter."""
+    return next((node.weight.dtype for _, node in nnx.iter_graph(gate) if isinstance(node, Linear)), usual)
 
 
 def _selection_bias(gate: Any) -> Float[Array, " experts"] | None:

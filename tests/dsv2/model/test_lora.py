@@ -5,7 +5,7 @@ from flax import nnx
 
 import dsv2
 from dsv2.model.lora import LoRAExperts, Update, attach, updates_of
-from tests.checkpoints import LLAMA, expected
+from tests.checkpoints import CHECKPOINTS, LLAMA, expected
 from tests.models import assert_logits, load, loss
 
 
@@ -97,3 +97,13 @@ def test_a_target_that_has_been_replaced_is_not_passed_over():
     assert list(updates_of(dsv2.add_lora(model, "layers.0.*.o_proj", rngs=nnx.Rngs(0)))) == [
         "layers.0.self_attn.o_proj"
     ]
+
+
+def test_a_new_adapter_does_not_round_a_float32_router():
+    model, rng = dsv2.load(CHECKPOINTS / "v2", dtype="bfloat16"), np.random.default_rng(0)
+    mixture, x = model.layers[1].mlp, rng.standard_normal((64, 40)).astype(model.dtype)
+    mixture.gate.weight = nnx.Param(rng.standard_normal((8, 40), np.float32))
+    call = jax.jit(lambda mixture: mixture(x))
+    before = call(mixture)
+    dsv2.add_lora(model, "gate", rngs=nnx.Rngs(0))
+    np.testing.assert_array_equal(call(mixture), before)
