@@ -23,6 +23,7 @@ import safetensors.numpy
 from jax.experimental import multihost_utils
 
 from dsv2.checkpoint.folder import local_folder, on_first_process, other_files_error, writing_to
+from dsv2.checkpoint.shards import INDEX_FILE, SINGLE_FILE
 from dsv2.checkpoint.sources import ADAPTER_CONFIG
 from dsv2.errors import Error
 from dsv2.files import Location, read_json
@@ -73,7 +74,8 @@ def write_export(
         except filelock.Timeout:
             raise Error(f"Another process is saving to {folder}.") from None
         earlier = check_export_destination(folder, format, overwrite)  # Again, now that no other export can finish.
-        if theirs := sorted(name for name in names - earlier if os.path.lexists(folder / name)):
+        claimed = names | {SINGLE_FILE} if INDEX_FILE in names else names  # Readers prefer one file to an index.
+        if theirs := sorted(name for name in claimed - earlier if os.path.lexists(folder / name)):
             raise Error(f"{folder / theirs[0]} is not from the earlier export, so it is left alone. Move it away.")
         shutil.rmtree(new, ignore_errors=True)
         new.mkdir()

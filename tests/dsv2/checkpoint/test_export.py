@@ -145,3 +145,11 @@ def test_a_failed_export_leaves_the_earlier_one(model, tmp_path, monkeypatch):
     with pytest.raises(dsv2.Error, match=r"Cannot save to .*No space left"):
         dsv2.save(model, tmp_path, format="safetensors", overwrite=True)
     assert files_in(tmp_path) == before
+
+
+def test_shards_are_not_written_beside_a_file_that_readers_would_prefer(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "SHARD_BYTES", 50_000)
+    dsv2.save(model, tmp_path, format="safetensors")
+    (tmp_path / "model.safetensors").write_bytes((WITH_TOKENIZER / "model.safetensors").read_bytes())
+    with pytest.raises(dsv2.Error, match=r"model\.safetensors is not from the earlier export"):
+        dsv2.save(model, tmp_path, format="safetensors", overwrite=True)
