@@ -52,9 +52,12 @@ __device__ float multiply_within_range(const Chunk& chunk, float4& sum, typename
   float square = 0;
 #pragma unroll
   for (const uint4& vector : x) square += squares(vector);
-  const float mean = warp_sum<4>(square) / Chunk::kColumns + 1e-30f, scale = rsqrtf(mean), size = mean * scale;
+  const float exact = fminf(fmaxf(rsqrtf(warp_sum<4>(square) / Chunk::kColumns), 0x1p-14f), 0x1p15f);
+  const uint32_t power = __float_as_uint(exact) & 0x7f800000;  // A power of two scales without rounding.
+  const uint32_t scale = pack(__uint_as_float(power), __uint_as_float(power));
+  const float size = __uint_as_float(0x7f000000 - power);
 #pragma unroll
-  for (int i = 0; i < Chunk::kColumns / 32; ++i) x[i] = scaled(x[i], scale, norm[i]);
+  for (int i = 0; i < Chunk::kColumns / 32; ++i) x[i] = times(times(x[i], {scale, scale, scale, scale}), norm[i]);
   const float even = __shfl_sync(kAllLanes, size, 4 * lane_token());
   const float odd = __shfl_sync(kAllLanes, size, 4 * lane_token() + 4);
   float4 part = {};
