@@ -44,16 +44,17 @@ class DecoderLayer(nnx.Module):
     def _feed_forward(self, x: Hidden, tap: Tap) -> Hidden:
         """x + mlp(norm(x)), where the mlp may be a user's own module."""
         mlp, norm = self.mlp, self.post_attention_layernorm
-        if isinstance(mlp, MoE):
-            return mlp(x, norm, residual=x, tap=tap)
 
         def run() -> Hidden:
+            if isinstance(mlp, MoE):
+                return mlp(x, norm, residual=x, live=tap.layout.live, record=tap.record)
             return mlp(x, norm, residual=x) if isinstance(mlp, MLP) else project(x, mlp, norm=norm, residual=x)[0]
 
         if not tap.wants_the_router:
             return run()
-        has_router = any(isinstance(node, MoE) for _, node in nnx.iter_graph(self))
-        with offered(tap, must_be_taken=has_router or tap.changes(*ROUTER_NAMES)):
+        wraps_a_router = not isinstance(mlp, MoE) and any(isinstance(node, MoE) for _, node in nnx.iter_graph(self))
+        only_by_tap = tap.changes(*ROUTER_NAMES) or (isinstance(mlp, MoE) and tap.record.wants("router_logits"))
+        with offered(tap, must_be_taken=wraps_a_router or only_by_tap):
             return run()
 
 

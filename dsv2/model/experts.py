@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 import dsv2_kernels as ops
 from dsv2.config import Config
+from dsv2.model.capture import Recorder
 from dsv2.model.layers import Init, Layer, Linear, effective_weight, fold_norm, is_stock, project
 from dsv2.model.sharding import AXES, COLUMN_PARALLEL, REPLICATED, ROW_PARALLEL, on_each_device
-from dsv2.model.tap import Tap, take_offered
+from dsv2.model.tap import take_offered
 from dsv2_kernels.formulas import matmul
 
 _UP, _DOWN = P("expert", "tensor", None), P("expert", None, "tensor")
@@ -77,13 +78,14 @@ class MoE(nnx.Module):
         x: Float[Array, "... hidden"],
         norm: Layer | None = None,
         residual: Float[Array, "tokens hidden"] | None = None,
-        tap: Tap | None = None,
+        live: Bool[Array, " tokens"] | None = None,
+        record: Recorder | None = None,
     ) -> Float[Array, "... hidden"]:
-        """residual + experts(norm(x)). The `tap` knows which rows are padding, and those choose no expert."""
+        """residual + experts(norm(x)). Rows that are not `live` choose no expert."""
         rows = x.reshape(-1, x.shape[-1])
-        tap = tap or take_offered(len(rows))
+        tap = take_offered(len(rows))
         router = effective_weight(self.gate, "the router's gate", rows.shape[-1], _router_dtype(self.gate, x.dtype))
-        normed, ids, weights = self._choose(rows, router, norm, None if tap is None else tap.layout.live)
+        normed, ids, weights = self._choose(rows, router, norm, live if tap is None else tap.layout.live)
         if tap is not None:
             logits = cache(lambda: matmul(normed, router, jnp.float32))  # The kernel does not give them back.
             tap.record("router_logits", logits)
@@ -91,6 +93,9 @@ class MoE(nnx.Module):
             if tap.changes("experts"):
                 ids, weights = self._reweigh(logits(), ids, chosen, weights)
             weights = tap("expert_weights", weights)
+        elif record is not None:
+            record("experts", lambda: ids)
+            record("expert_weights", lambda: weights)
         return self._mix(normed, ids, weights, jnp.zeros_like(rows) if residual is None else residual).reshape(x.shape)
 
     def _choose(self, x: Array, router: Array, norm: Layer | None, live: Array | None) -> tuple[Array, ...]:

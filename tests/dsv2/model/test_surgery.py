@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import dsv2
-from dsv2.model.experts import MLP
+from dsv2.model.experts import MLP, MoE
 from tests.checkpoints import expected
 from tests.models import assert_logits, decode, greedy, load, logits_of, loss, prefill
 
@@ -204,3 +204,14 @@ def test_a_subclass_of_the_mlp_is_given_its_residual_by_name():
     model = load("v2")
     model.layers[0].mlp.__class__ = Passing
     assert jax.eval_shape(logits_of, model, np.ones((1, 4), np.int32)).shape[:2] == (1, 4)
+
+
+def test_a_subclass_of_the_mixture_is_given_the_released_arguments():
+    class Passing(MoE):
+        def __call__(self, x, norm=None, residual=None, live=None, record=None):
+            return super().__call__(x, norm, residual, live, record)
+
+    model, tokens = load("v2"), np.arange(4)[None]
+    want = jax.jit(lambda model: model.capture(tokens, "experts"))(model)
+    model.layers[1].mlp.__class__ = Passing
+    jax.tree.map(np.testing.assert_array_equal, jax.jit(lambda model: model.capture(tokens, "experts"))(model), want)
