@@ -59,7 +59,7 @@ struct Matrix {
     if constexpr (kQuantised) {
       const ffi::AnyBuffer factors = operands.next_buffer();
       matrix.width *= kPieceColumns / 16, matrix.groups = last(factors);
-      matrix.block_rows = matrix.rows / (factors.element_count() / matrix.groups);
+      matrix.block_rows = matrix.rows ? matrix.rows / (factors.element_count() / matrix.groups) : 1;
       const uint32_t group = matrix.width / matrix.groups;
       matrix.scales = {data<DSV2_SCALE>(factors), operands.next<uint8_t>(kZeros), ~0u / group + 1};
     }
@@ -76,7 +76,7 @@ struct Matrix {
   }
 };
 
-// The same result as below in half the instructions, where scales are bf16 too. Read as bf16, a code is that many times
+// The same result as below in fewer instructions, where scales are bf16 too. Read as bf16, a code is that many times
 // the least subnormal, 2^-133, so one product and one sum give (code - zero) / 64 exactly.
 __device__ inline uint4 unpack_int4_in_pairs(uint32_t codes, Scale scale) {
   const float factor = 64 * float(scale.factor), zero = scale.zero / -64.0f;
@@ -98,8 +98,7 @@ __device__ inline uint4 unpack_octet(uint4 piece, int octet, Scale scale) {
   // A code's byte, put into the mantissa of a power of two, is added to that power.
   constexpr float kPower = kCodes == Codes::kInt4 ? 128 : 32768;
   const float offset = -(kPower + scale.zero) * factor;
-  // Its low byte is not used, and only keeps it from being a constant, with which
-  // the compiler would load the bytes' order for every code.
+  // The low byte is not used. It keeps this from being a constant, or the compiler would load `order` for every code.
   const uint32_t power = __float_as_uint(kPower) | __float_as_uint(offset) >> 24;
   const auto weight = [&](uint32_t bytes, int byte) {
     const uint32_t order = kCodes == Codes::kInt4 ? 0x7055 | byte << 8 : 0x7505 | byte << 4;
