@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from dsv2_kernels.cuda.weights import STEP
+from dsv2_kernels.cuda.weights import STEP, loader_flags
 from dsv2_kernels.tokens import FEW
 from dsv2_platforms import CustomCall, Requires, Sm, Target
 from dsv2_platforms.devices import attached
@@ -20,6 +20,11 @@ SKINNY_SIZES = {"FEW": FEW, "STEP": STEP}  # For every source that includes skin
 def dtype_flags(signature: Any) -> tuple[str, ...]:
     """What makes `Elem` (common.cuh) the signature's dtype."""
     return ("-DDSV2_FLOAT16",) if signature.dtype == "float16" else ()
+
+
+def weight_flags(signature: Any) -> tuple[str, ...]:
+    """The same, and what makes the loader (weights.cuh) read the kind of the signature's first weight."""
+    return *dtype_flags(signature), *loader_flags(signature.formats[0] if signature.formats else None)
 
 
 def needs_16_bits(dtype: str) -> str | None:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from dsv2_kernels.cuda import AMPERE_OR_LATER, SKINNY_SIZES, custom_call, handler, refusal
+from dsv2_kernels.cuda import AMPERE_OR_LATER, SKINNY_SIZES, custom_call, handler, refusal, weight_flags
 from dsv2_kernels.experts import loader
 from dsv2_kernels.experts.reference import Mlp, Signature
 from dsv2_kernels.quantised import Weight
@@ -58,5 +58,5 @@ CANDIDATE = Candidate(
         MOST_CHOICES=MOST_CHOICES,
         **SKINNY_SIZES,
     ),
-    flags=loader.flags,
+    flags=weight_flags,
 )

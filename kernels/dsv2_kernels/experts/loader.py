@@ -5,14 +5,10 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from dsv2_kernels.cuda import dtype_flags, needs_16_bits, needs_whole_steps
-from dsv2_kernels.cuda.weights import loader_flags, loader_refusal
+from dsv2_kernels.cuda import needs_16_bits, needs_whole_steps
+from dsv2_kernels.cuda.weights import loader_refusal
 from dsv2_kernels.experts.reference import Mlp, Signature
 from dsv2_kernels.experts.xla import add_unrouted
-
-
-def flags(signature: Signature) -> tuple[str, ...]:
-    return *dtype_flags(signature), *loader_flags(signature.formats[0] if signature.formats else None)
 
 
 def refusal(signature: Signature) -> str | None:

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from dsv2_kernels.cuda import AMPERE_OR_LATER, SKINNY_SIZES, TILE_ROWS, custom_call, dtype_flags, handler, refusal, sms
-from dsv2_kernels.cuda.weights import loader_flags, loader_refusal
+from dsv2_kernels.cuda import AMPERE_OR_LATER, SKINNY_SIZES, TILE_ROWS, custom_call, handler, refusal, sms, weight_flags
+from dsv2_kernels.cuda.weights import loader_refusal
 from dsv2_kernels.project.reference import Signature
 from dsv2_kernels.quantised import Weight
 from dsv2_kernels.tokens import FEW
@@ -24,10 +24,6 @@ def accepts(signature: Signature) -> str | None:
     if signature.out_dtype not in (signature.dtype, "float32"):
         return f"writes {signature.dtype} or float32, not {signature.out_dtype}"
     return f"takes at most {MOST_WEIGHTS} weights" if signature.weights > MOST_WEIGHTS else None
-
-
-def flags(signature: Signature) -> tuple[str, ...]:
-    return *dtype_flags(signature), *loader_flags(signature.formats[0] if signature.formats else None)
 
 
 def run(
@@ -59,5 +55,5 @@ CANDIDATE = Candidate(
     custom_call=custom_call(
         Path(__file__).with_suffix(".cu"), "Project", MOST_WEIGHTS=MOST_WEIGHTS, TILE_ROWS=TILE_ROWS, **SKINNY_SIZES
     ),
-    flags=flags,
+    flags=weight_flags,
 )

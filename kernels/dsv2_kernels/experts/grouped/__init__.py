@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from dsv2_kernels.cuda import AMPERE_OR_LATER, custom_call, dtype_flags, handler, needs_16_bits, sms
+from dsv2_kernels.cuda import AMPERE_OR_LATER, custom_call, dtype_flags, handler, needs_16_bits, sms, weight_flags
 from dsv2_kernels.cuda.weights import STEP
 from dsv2_kernels.experts import loader
 from dsv2_kernels.experts.reference import Mlp, Signature
@@ -162,5 +162,5 @@ MMA_CANDIDATE = Candidate(
         **_SORT_SIZES,
     ),
     examples=MMA.examples,
-    flags=loader.flags,
+    flags=weight_flags,
 )
