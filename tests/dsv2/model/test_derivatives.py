@@ -27,12 +27,15 @@ def test_a_slope_a_gradient_and_a_hessian_product_are_transformers():
 
 
 @slow
-def test_gradients_through_a_prefill_for_each_token_are_transformers(monkeypatch):
+@pytest.mark.parametrize("kind", ["prefill", "decode"])
+def test_gradients_through_a_step_for_each_token_are_transformers(kind, monkeypatch):
     monkeypatch.setattr("dsv2.model.transformer.MAX_CONTEXT_CHUNK", 48)  # Up to three chunks, of a possible six.
     tokens = expected("v2")["tokens"]
 
     def loss(model):
         def step(cache, token):
+            if kind == "decode":
+                return model.decode(token, cache)[::-1]
             return model.prefill(token[:, None], np.ones(2, np.int32), cache)[::-1]
 
         _, logits = jax.lax.scan(step, model.new_cache(2, 70), tokens.T[:-1])
