@@ -40,7 +40,20 @@ def choose_experts(
     eps: float = 1e-6,
     live: Bool[Array, " tokens"] | None = None,
 ) -> Choice:
-    """x after the RMS norm, each token's experts (best first; -1 where not `live`) and their float32 weights."""
+    """Routes each token to `rule.top_k` experts. The logits are computed in float32.
+
+    Args:
+        x: [tokens, width].
+        weight: [experts, width], the router, in any floating-point dtype.
+        bias: [experts] or None. It is added to the scores for the choice, and not for the weights.
+        rule: how logits become experts and weights.
+        norm: [width], the gain of an RMS norm with `eps` that comes first. None for no norm.
+        live: [tokens], false at padding. None if all are real.
+
+    Returns:
+        x after the norm, [tokens, width]; the ids, int32 [tokens, top_k], best first and -1 where not `live`; and
+        their weights, float32 [tokens, top_k]. These are the first three arguments of `experts`.
+    """
     experts, width = weight.shape
     if x.ndim != 2 or x.shape[1] != width:
         raise Error(f"choose_experts: the router reads tokens of width {width}, but x has shape {x.shape}")

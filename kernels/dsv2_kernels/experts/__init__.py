@@ -37,9 +37,20 @@ def experts(
 ) -> Float[Array, "tokens hidden"]:
     """`residual + shared(x) + Σ weights · expert[ids](x)`, where an MLP is `down(silu(gate(x)) · up(x))`.
 
-    `gate` and `up` are [experts, width, hidden] and `down` is [experts, hidden, width]. Any weight may be `Quantised`.
-    `shared` is one more MLP's `(gate, up, down)`, of any width. An id outside `[0, experts)`, as for padding or for
-    another device's expert, adds nothing and costs nothing. An id that a token names twice counts twice.
+    Every matrix is stored [out, in], has x's dtype, and may be `Quantised`.
+
+    Args:
+        x: [tokens, hidden].
+        ids: [tokens, top_k], integers. One outside `[0, experts)`, as for padding or for another device's expert, adds
+            nothing and costs nothing. One that a token names twice counts twice.
+        weights: [tokens, top_k], read as float32.
+        gate, up: [experts, width, hidden].
+        down: [experts, hidden, width].
+        shared: the `(gate, up, down)` of one more MLP, for every token: two of [its width, hidden] and the transpose.
+        residual: [tokens, hidden] in x's dtype.
+
+    Returns:
+        [tokens, hidden] in x's dtype.
     """
     if (x.ndim, ids.ndim, gate.ndim) != (2, 2, 3):
         raise Error(f"experts: x, ids and gate need 2, 2 and 3 axes, but are {x.shape}, {ids.shape} and {gate.shape}")

@@ -35,9 +35,20 @@ def index_topk(
 ) -> Int32[Array, "T k"]:
     """For each query, the k positions of its sequence with the largest sum over heads of weight * relu(q . key).
 
-    The sequences' queries lie back to back. Query i of sequence b chooses among positions 0 to `context_lens[b] + i`,
-    whose keys are all in `key_pages` already. The order within a row is free, a tie goes to the earlier position, and
-    unused slots and rows hold -1. No gradient flows through a choice.
+    Query i of sequence b chooses among positions 0 to `context_lens[b] + i`, whose keys are all in `key_pages` already.
+    A tie goes to the earlier position. No gradient flows through a choice.
+
+    Args:
+        q: [tokens, heads, width]. The sequences' queries lie back to back from row 0, and padding follows them.
+        weights: [tokens, heads], read as float32.
+        key_pages: [pages, page_size, width] in q's dtype: one key a token, for all heads.
+        page_table: [batch, table]. Position p of sequence b is row `p % page_size` of page
+            `page_table[b, p // page_size]`.
+        query_lens: [batch], how many rows of q each sequence has.
+        context_lens: [batch], how many of its tokens come before those.
+
+    Returns:
+        int32 [tokens, k]: positions in the query's own sequence, in any order. Unused places and padding hold -1.
     """
     if not (q.ndim == key_pages.ndim == 3 and q.shape == (*weights.shape, key_pages.shape[2]) and q.size):
         raise Error(

@@ -35,11 +35,22 @@ def mla_absorb(
     *,
     eps: float = LATENT_EPS,
 ) -> Absorbed:
-    """Returns the queries as they meet cache rows, and the pages with each token's row in its slot (-1: nowhere).
+    """Writes each token's cache row, and makes the queries that meet such rows in `mla_decode` and `sparse_mla`.
 
-    A row is kv's latent after its RMS norm (`norm` and `eps`), then its rope part rotated. A query is q's nope part
-    times the key half of its head's rows in `kv_b`, then its rope part rotated.
-    Donate `pages` and they are updated in place.
+    A row is kv's latent after its RMS norm, then its rope part rotated. A query is q's nope part times the key half of
+    its head's rows in `kv_b`, then its rope part rotated. Rope turns the neighbours (2i, 2i + 1) by angle i.
+
+    Args:
+        q: [tokens, heads, nope + rope], not yet rotated.
+        kv: [tokens, latent + rope], as `kv_a_proj_with_mqa` gives it.
+        norm: [latent], the gain of the latent's norm, whose epsilon is `eps`.
+        kv_b: [heads · (nope + value_dim), latent]. Each head has its key rows and then its value rows.
+        cos, sin: [tokens, rope / 2], of each token's angles.
+        pages: [pages, page_size, latent + rope] in q's dtype. Donate them and they are updated in place.
+        slots: [tokens], where each row goes: page · page_size + row, or -1 for nowhere. No two may be the same slot.
+
+    Returns:
+        The queries, [tokens, heads, latent + rope], and the pages.
     """
     tokens, heads, head_width = q.shape
     latent, rope = len(norm), 2 * cos.shape[-1]

@@ -34,9 +34,19 @@ def mla_decode(
     scale: float,
     latent: int,
 ) -> Float[Array, "batch heads latent"]:
-    """softmax(scale · q · rowsᵀ) · rows[:, :latent], over the first `lengths[b]` rows of the pages `page_table[b]`.
+    """softmax(scale · q · rowsᵀ) · rows[:, :latent], over each sequence's cache rows. All heads read the same rows.
 
     Rows past a sequence's length have no effect, even if they are NaN, and a length of 0 gives 0.
+
+    Args:
+        q: [batch, heads, latent + rope], one query a sequence, from `mla_absorb`.
+        pages: [pages, page_size, latent + rope] in q's dtype.
+        page_table: [batch, table]. Position p of sequence b is row `p % page_size` of page
+            `page_table[b, p // page_size]`.
+        lengths: [batch], how many rows each sequence has, counting the query's own.
+
+    Returns:
+        [batch, heads, latent] in q's dtype, for `value_up`.
     """
     signature = Signature.of(q, pages, scale=scale, latent=latent)
     if page_table.ndim != 2 or len(page_table) != len(q) or lengths.shape != (len(q),):

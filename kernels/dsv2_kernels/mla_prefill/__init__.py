@@ -70,11 +70,21 @@ def mla_prefill(
 ) -> Attended:
     """Attention within each sequence of a packed batch, and the log-sum-exp of each row's scaled scores.
 
-    `spans` says which keys each query sees, and `mask`, from `pack_mask`, narrows that. Rows that see no key, and rows
-    after the last span, give 0 and -inf. Every input row must be finite, used or not.
+    Rows that see no key, and rows after the last span, give 0 and -inf. Every input row must be finite, used or not.
 
-    With `output_scale` the output is `quantise_output(out, output_scale)`. `lone` promises one sequence whose keys are
-    its own rows, which lets more kernels serve the call; the log-sum-exp is then None.
+    Args:
+        q: [tokens, heads, key_width], after rope. The sequences lie back to back from row 0.
+        k: [keys, heads, key_width] in q's dtype, after rope.
+        v: [keys, heads, value_width] in q's dtype.
+        spans: where each sequence's queries and keys lie, and which keys each query sees.
+        scale: the factor of the scores.
+        mask: int32 [batch, padded queries, words] from `pack_mask`, which narrows what `spans` allows.
+        output_scale: if given, the output is `quantise_output(out, output_scale)`.
+        lone: a promise of one sequence whose keys are its own rows, which lets more kernels serve the call.
+
+    Returns:
+        The output, [tokens, heads, value_width] in q's dtype, and the natural log-sum-exp, float32 [tokens, heads].
+        With `lone` that is None.
     """
     shapes = f"q {q.dtype}{list(q.shape)}, k {k.dtype}{list(k.shape)}, v {v.dtype}{list(v.shape)}"
     if not (q.ndim == v.ndim == 3 and q.shape[1:] == k.shape[1:] and k.shape[:2] == v.shape[:2] and q.size and v.size):

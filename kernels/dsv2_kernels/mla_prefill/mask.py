@@ -17,8 +17,15 @@ def pack_mask(
 ) -> Int32[Array, "batch padded words"]:
     """The mask that lets each query see the keys that `indices` names.
 
-    `indices` are positions in the query's sequence, distinct within a row, or -1. The key span of sequence b begins at
-    position `first_keys[b]`, and positions outside the span are left out.
+    Args:
+        indices: [tokens, k], as from `index_topk`: positions in the query's sequence, distinct within a row, or -1.
+        spans: those of the `mla_prefill` call.
+        first_keys: [batch], the position at which each sequence's key span begins. Positions outside it are left out.
+        queries, keys: static bounds on one sequence's numbers of queries and of keys in that call.
+
+    Returns:
+        int32 [batch, padded queries, words]. Bit `j % 32` of `[b, i, j // 32]` lets query i of sequence b see key j of
+        its span.
     """
     batch, padded, words = mask_shape(len(first_keys), queries, keys)
     sequence, position, _, _ = locate_rows(spans, len(indices))

@@ -13,7 +13,15 @@ def merge_attention(
     out_b: Float[Array, "tokens heads width"],
     lse_b: Float32[Array, "tokens heads"],
 ) -> tuple[Float32[Array, "tokens heads width"], Float32[Array, "tokens heads"]]:
-    """Attention over the keys of both parts. A row with no key in either gives 0 and -inf."""
+    """Attention over the keys of both parts, from two results of `mla_prefill` for the same queries.
+
+    Args:
+        out_a, out_b: [tokens, heads, width].
+        lse_a, lse_b: float32 [tokens, heads].
+
+    Returns:
+        The output and the log-sum-exp, in those shapes and in float32. A row with no key in either gives 0 and -inf.
+    """
     peak = lax.stop_gradient(jnp.maximum(lse_a, lse_b))
     empty = jnp.isneginf(peak)
     shift = jnp.where(empty, 0, peak)
@@ -24,5 +32,5 @@ def merge_attention(
 
 
 def quantise_output(out: Float[Array, "*shape"], scale: float) -> Float[Array, "*shape"]:
-    """`out / scale` in fp8. It saturates, because this format turns an overflow into NaN."""
+    """`out / scale` in fp8, of any shape. It saturates, because e4m3 turns an overflow into NaN."""
     return jnp.clip(out.astype(jnp.float32) * (1 / scale), -FP8_MAX, FP8_MAX).astype(jnp.float8_e4m3fn)

@@ -44,11 +44,18 @@ def project(
     residual: Float[Array, "tokens _"] | None = None,
     dtype: DTypeLike | None = None,
 ) -> tuple[Float[Array, "tokens _"], ...]:
-    """Multiplies x, after an RMS norm if `norm` is given, by each weight. Everything is read in x's dtype.
+    """Multiplies x by each weight, with a norm before and an activation or a residual after, all read in x's dtype.
 
-    A weight is an array [out, width] or a `Quantised` of that shape. `gated` turns the products a and b of
-    two weights into the one result silu(a) * b. `residual` is added to the only result.
-    `dtype` is the results' dtype, if not x's.
+    Args:
+        x: [tokens, width].
+        weights: each an array [out, width], or a `Quantised` of that shape. Their `out`s may differ.
+        norm: [width], the gain of an RMS norm with `eps` that comes first. None for no norm.
+        gated: turns the products a and b of two weights of one shape into the one result silu(a) * b.
+        residual: [tokens, out], added to the only result.
+        dtype: that of the results, if not x's.
+
+    Returns:
+        A tuple with an array [tokens, out] for each weight, or with one if `gated`.
     """
     shapes = [weight.shape for weight in weights]
     if x.ndim != 2 or not shapes or any(shape[1:] != x.shape[1:] for shape in shapes):

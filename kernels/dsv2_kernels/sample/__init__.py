@@ -29,9 +29,19 @@ def sample(
 ) -> tuple[Int32[Array, " B"], Float32[Array, " B"]]:
     """One token for each row, and its log-probability under the unmodified logits.
 
-    Temperature 0 takes the first of the largest logits. Otherwise the logits are divided by the temperature, cut to
-    the `top_k` largest (0: no cut), then to the fewest whose share of what is left reaches `top_p` (1: no cut). Tokens
-    that tie with the last one kept are kept too. The random draw depends on the row's seed and position alone.
+    The logits are divided by the temperature, cut to the `top_k` largest, then to the fewest whose share of what is
+    left reaches `top_p`. Tokens that tie with the last one kept are kept too.
+
+    Args:
+        logits: [batch, vocab], read as float32.
+        temperature: [batch]. 0 takes the first of the largest logits.
+        top_k: [batch]. 0 makes no cut.
+        top_p: [batch]. 1 makes no cut.
+        seeds: uint32 [batch, 2], the two halves of each row's 64-bit seed.
+        positions: [batch], which of its seed's draws a row takes. The draw depends on these two alone.
+
+    Returns:
+        The tokens, int32 [batch], and their log-probabilities, float32 [batch].
     """
     if logits.ndim != 2 or not logits.size:
         raise Error(f"logits must be a non-empty [batch, vocab], not {list(logits.shape)}")

@@ -32,9 +32,16 @@ def sparse_mla(
     scale: float,
     latent: int,
 ) -> Float[Array, "tokens heads latent"]:
-    """softmax(scale · q · rowsᵀ) · rows[:, :latent], over the cache rows `slots[t]` (page · page_size + row).
+    """softmax(scale · q · rowsᵀ) · rows[:, :latent], over the cache rows that each query names.
 
-    A slot of -1 is unused and may stand anywhere. A query with no slot gives 0.
+    Args:
+        q: [tokens, heads, latent + rope], from `mla_absorb`.
+        pages: [pages, page_size, latent + rope] in q's dtype.
+        slots: [tokens, k], each page · page_size + row. A slot of -1 is unused and may stand anywhere. `index_topk`
+            gives positions, which the page table turns into slots.
+
+    Returns:
+        [tokens, heads, latent] in q's dtype, for `value_up`. A query with no slot gives 0.
     """
     signature = Signature.of(q, pages, scale=scale, latent=latent)
     if slots.ndim != 2 or len(slots) != len(q):

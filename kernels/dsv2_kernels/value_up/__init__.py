@@ -25,7 +25,15 @@ OPERATION = Operation[Signature](
 def value_up(
     o: Float[Array, "tokens heads latent"], kv_b: Float[Array, "_ latent"], *, value_dim: int
 ) -> Float[Array, "tokens heads value_dim"]:
-    """Multiplies each head of `o` by the last `value_dim` of that head's rows in `kv_b`."""
+    """Multiplies each head of `o` by the last `value_dim` of that head's rows in `kv_b`.
+
+    Args:
+        o: [tokens, heads, latent], from `mla_decode` or `sparse_mla`.
+        kv_b: [heads · (nope + value_dim), latent], as `mla_absorb` takes it.
+
+    Returns:
+        [tokens, heads, value_dim] in o's dtype.
+    """
     tokens, heads, latent = o.shape
     if kv_b.shape[1:] != (latent,) or len(kv_b) % heads or not 0 < value_dim <= len(kv_b) // heads:
         raise Error(f"value_up: kv_b of shape {kv_b.shape} does not fit o {o.shape} and value_dim {value_dim}")
