@@ -55,6 +55,7 @@ class Engine:
         max_batch: int | None = None,
         step_tokens: int | None = None,
         cache_tokens: int | None = None,
+        cache_dtype: str | None = None,
     ) -> None:
         self.model, self._context, self._devices = model, context, devices_of(model)
         self._matcher_for = matcher_for
@@ -64,7 +65,7 @@ class Engine:
         self.buckets = Buckets.choose(model, on_cpu, free_memory(self._devices, model.mesh), max_batch, step_tokens)
         limits = self.buckets.limits
         self.plan = CachePlan(
-            page_bytes=page_bytes(model.config, model.dtype, model.mesh),
+            page_bytes=page_bytes(model.config, model.dtype, model.mesh, cache_dtype),
             workspace=limits.step_tokens * activation_bytes(model),
             most=limits.batch * pages_for(context),
             fixed=None if cache_tokens is None else pages_for(cache_tokens),
@@ -73,7 +74,7 @@ class Engine:
         # A CPU runs a small program at once, so a collective between steps could overtake a step's own and deadlock.
         self._runs_ahead = not (on_cpu and spans_hosts(model.mesh))
         self.compile_seconds = 0.0
-        self._runner = Runner(model, limits.batch, self.buckets.score_rows)
+        self._runner = Runner(model, limits.batch, self.buckets.score_rows, cache_dtype)
         self._totals: Counter[str] = Counter()
         self._arrivals: dict[int, Request] = {}  # Added since the last step.
         self._requests: dict[int, Request] = {}

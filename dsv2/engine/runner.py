@@ -64,8 +64,8 @@ def job_for(batch: Batch) -> Job:
 class Runner:
     """Walks the model only when it has changed, and never for a step."""
 
-    def __init__(self, model: Model, max_batch: int, score_rows: int) -> None:
-        self.model = model
+    def __init__(self, model: Model, max_batch: int, score_rows: int, cache_dtype: str | None = None) -> None:
+        self.model, self._cache_dtype = model, cache_dtype
         self.weights: Weights = []
         self.choice: Hashable = None
         self._max_batch, self._score_rows, self._vocab = max_batch, score_rows, model.config.vocab_size
@@ -106,7 +106,7 @@ class Runner:
         """Replaces the cache with an empty one. The programs last only if its size is the same."""
         self._pages, self._sampler_state, self._uploaded = (), None, {}  # The old arrays go before the new ones come.
         with jax.default_device(devices_of(self.model)[0]):
-            pages = new_pages(self.model, count)
+            pages = new_pages(self.model, count, self._cache_dtype)
         if self.model.mesh is None:
             pages = jax.device_put(pages, self._sharding, may_alias=True)  # Commits them where they are.
         if count != self._page_count:

@@ -28,6 +28,7 @@ from dsv2.llm.settings import Options, Settings, is_integer
 from dsv2.model import Model
 from dsv2.model.sharding import parse_mesh
 from dsv2.text import Assets, Tokenizer
+from dsv2_kernels.cache_format import check_cache_dtype
 from dsv2_kernels.routing import RoutePolicy
 
 FULL_BATCH_TOKENS = 2048  # For each request, in the cache that `warm_up(full_batch=True)` makes.
@@ -41,7 +42,8 @@ class LLM:
     `dtype`, `quantize`, `adapter`, `mesh` and `route` are those of `dsv2.load`. `tokenizer` and `chat_template` are
     files that replace the checkpoint's. `max_context` bounds the tokens of a prompt and its answer, `max_batch` the
     requests that run at once, and `step_tokens` a prefill step. `cache_tokens` fixes the cache's size, which otherwise
-    grows with the work. With `lazy`, the weights are loaded only when they are first needed.
+    grows with the work, and `cache_dtype="fp8"` rounds its latents to 8 bits. With `lazy`, the weights are loaded only
+    when they are first needed.
 
     Every method takes the same settings, which `dsv2.llm.Settings` lists. Calls from any threads and asyncio tasks are
     batched together. Changes to `model` take effect in the next call.
@@ -63,12 +65,14 @@ class LLM:
         quantize: str | None = None,
         adapter: str | Path | None = None,
         lazy: bool = False,
+        cache_dtype: str | None = None,
     ) -> None:
         sizes = {"max_batch": max_batch, "step_tokens": step_tokens, "cache_tokens": cache_tokens}
         for name, size in sizes.items():
             if size is not None and not (is_integer(size) and size >= 1):
                 raise Error(f"{name} must be a whole number, at least 1, not {size!r}.")
         check_quantize(quantize)
+        check_cache_dtype(cache_dtype)
         source = model if isinstance(model, Model | Checkpoint) else open_checkpoint(model)
         policy = model.route if isinstance(model, Model) and route is None else RoutePolicy.parse(route)
         assets = (source.assets or Assets()).with_files(tokenizer, chat_template)
@@ -86,9 +90,8 @@ class LLM:
                 loaded = loaded.load(dtype=dtype, mesh=placed, route=policy, quantize=quantize)
             if tokenizer is not None or chat_template is not None:
                 loaded.assets = assets  # So that `save` keeps them.
-            return Loop(
-                Engine(loaded, intake.context, intake.matcher, route=None if route is None else policy, **sizes)
-            )
+            forced = None if route is None else policy
+            return Loop(Engine(loaded, intake.context, intake.matcher, route=forced, cache_dtype=cache_dtype, **sizes))
 
         self._start, self._starting = start, threading.Lock()
         self._started = None if lazy else start()

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 import dsv2_kernels as ops
 from dsv2.config import Config
 from dsv2.errors import Error
-from dsv2.model.cache import LayerPages
+from dsv2.model.cache import LayerPages, cache_format
 from dsv2.model.capture import Recorder, attention_weights
 from dsv2.model.expanded import attend_expanded
 from dsv2.model.indexer import Indexer
@@ -18,6 +18,7 @@ from dsv2.model.layers import Init, Layer, Linear, RMSNorm, effective_weight, is
 from dsv2.model.rope import rotate_tail
 from dsv2.model.sharding import COLUMN_PARALLEL, REPLICATED, ROW_PARALLEL, SHARDED, on_each_device
 from dsv2.model.step import TokenLayout
+from dsv2_kernels.cache_format import cache_dtype_of
 from dsv2_kernels.formulas import write_rows
 from dsv2_kernels.mla_absorb.reference import LATENT_EPS
 from dsv2_kernels.routing import Route, may_fuse_output_quantisation
@@ -91,7 +92,9 @@ class Attention(nnx.Module):
         self, q: Array, kv: Array, layout: TokenLayout, pages: Array, top_k: Array | None
     ) -> tuple[Array, Array]:
         """MHA: a third of the arithmetic for each pair of tokens, once keys and values are expanded."""
-        step, new_rows = layout.step, self._cache_rows(kv, layout)
+        step, format = layout.step, cache_format(self.config, kv.dtype, cache_dtype_of(pages))
+        # New tokens see one another's rows as they are stored, so it makes no difference where a prompt is cut.
+        new_rows = format.pack(self._cache_rows(kv, layout))
         pages = write_rows(pages, layout.slots, new_rows)
         fuse = may_fuse_output_quantisation(
             has_context=step.plan.context_chunk > 0,
@@ -104,7 +107,7 @@ class Attention(nnx.Module):
             pages,
             layout,
             top_k,
-            expand=self._expand,
+            expand=lambda stored: self._expand(format.unpack(stored)),
             scale=self.config.softmax_scale,
             output_scale=self.output_scale if fuse else None,
             mesh=self.mesh,

@@ -8,21 +8,27 @@ import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from dsv2.config import Config
 from dsv2.model.sharding import placement
+from dsv2_kernels.cache_format import CacheFormat
 
 PAGE_SIZE = 64
 _TPU_LANES = 128  # A TPU pads the last axis of an array to a multiple of this.
 
 
 class LayerPages(NamedTuple):
-    latents: Float[Array, "pages page_size latent+rope"]
+    latents: Shaped[Array, "pages page_size stored"]  # Rows as `cache_format` packs them.
     index_keys: Float[Array, "pages page_size index_width"] | None
 
 
 type Pages = tuple[LayerPages, ...]
+
+
+def cache_format(config: Config, dtype: DTypeLike, cache_dtype: str | None) -> CacheFormat:
+    """That of the latents and rope keys. The indexer's keys keep the model's dtype."""
+    return CacheFormat(jnp.dtype(dtype).name, config.kv_lora_rank, config.qk_rope_head_dim, cache_dtype)
 
 
 def _index_widths(config: Config) -> list[int]:
@@ -35,11 +41,13 @@ def _on_a_tpu(mesh: Mesh | None) -> bool:
     return (jax.default_backend() if mesh is None else mesh.devices.flat[0].platform) == "tpu"
 
 
-def page_bytes(config: Config, dtype: DTypeLike, mesh: Mesh | None = None) -> int:
+def page_bytes(config: Config, dtype: DTypeLike, mesh: Mesh | None = None, cache_dtype: str | None = None) -> int:
     """The memory that one page takes over all layers. Every device of a mesh holds all pages: the heads share them."""
     lanes = _TPU_LANES if _on_a_tpu(mesh) else 1
-    widths = [config.kv_lora_rank + config.qk_rope_head_dim] * config.num_hidden_layers + _index_widths(config)
-    return PAGE_SIZE * sum(-(-width // lanes) * lanes for width in widths) * jnp.dtype(dtype).itemsize
+    format = cache_format(config, dtype, cache_dtype)
+    rows = [(format.stored_width, format.stored_dtype)] * config.num_hidden_layers
+    rows += [(width, jnp.dtype(dtype)) for width in _index_widths(config)]
+    return PAGE_SIZE * sum(-(-width // lanes) * lanes * stored.itemsize for width, stored in rows)
 
 
 def row_major(pages: Pages, mesh: Mesh | None) -> Pages:
@@ -49,12 +57,18 @@ def row_major(pages: Pages, mesh: Mesh | None) -> Pages:
     return jax.tree.map(lambda array: with_layout_constraint(array, Layout((0, 1, 2))), pages)
 
 
-def empty_pages(config: Config, count: int, dtype: DTypeLike, mesh: Mesh | None) -> Pages:
-    def pages(width: int) -> Array:
+def empty_pages(
+    config: Config, count: int, dtype: DTypeLike, mesh: Mesh | None, cache_dtype: str | None = None
+) -> Pages:
+    def pages(width: int, dtype: DTypeLike) -> Array:
         return jnp.zeros((count, PAGE_SIZE, width), dtype, device=placement(mesh))
 
-    latent = config.kv_lora_rank + config.qk_rope_head_dim
-    return row_major(tuple(LayerPages(pages(latent), pages(w) if w else None) for w in _index_widths(config)), mesh)
+    format = cache_format(config, dtype, cache_dtype)
+    layers = (
+        LayerPages(pages(format.stored_width, format.stored_dtype), pages(width, dtype) if width else None)
+        for width in _index_widths(config)
+    )
+    return row_major(tuple(layers), mesh)
 
 
 @jax.tree_util.register_dataclass

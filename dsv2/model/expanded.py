@@ -6,7 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 import dsv2_kernels as ops
 from dsv2.model.cache import PAGE_SIZE
@@ -19,8 +19,8 @@ type Attended = tuple[Array, Array]  # The output and the log-sum-exp.
 
 def attend_expanded(
     q: Float[Array, "tokens heads nope+rope"],
-    new_rows: Float[Array, "tokens latent+rope"],
-    pages: Float[Array, "pages page_size latent+rope"],
+    new_rows: Shaped[Array, "tokens stored"],
+    pages: Shaped[Array, "pages page_size stored"],
     layout: TokenLayout,
     top_k: Int[Array, "tokens k"] | None,
     *,
@@ -29,7 +29,7 @@ def attend_expanded(
     output_scale: float | None,
     mesh: Mesh | None,
 ) -> Float[Array, "tokens heads value"]:
-    """`expand` turns cache rows into keys and values. With `top_k`, each query sees only those positions."""
+    """`expand` turns stored rows into keys and values. With `top_k`, each query sees only those positions."""
     step, plan = layout.step, layout.step.plan
     lone = len(step.query_lens) == 1 and not plan.context_chunk
     q, top_k = layout.pack(q), None if top_k is None else layout.pack(top_k)

@@ -159,8 +159,8 @@ class Model(nnx.Module):
                 edited.layers[index].edits = Edits(own)
         return edited
 
-    def new_cache(self, batch: int, length: int) -> Cache:
-        """An empty cache for `batch` sequences of up to `length` tokens each."""
+    def new_cache(self, batch: int, length: int, cache_dtype: str | None = None) -> Cache:
+        """An empty cache for `batch` sequences of up to `length` tokens each. "fp8" rounds the latents to 8 bits."""
         batch, length = whole_number(batch, "batch"), whole_number(length, "length")
         if batch < 1 or length < 1:
             raise Error(f"a cache needs a positive batch and length, not {batch} and {length}")
@@ -168,7 +168,7 @@ class Model(nnx.Module):
             raise Error(f"a length of {length} tokens is more than this model's context of {limit}")
         count, where = batch * -(-length // PAGE_SIZE), placement(self.mesh)
         table = jnp.arange(count, dtype=jnp.int32, device=where).reshape(batch, -1)
-        return Cache(new_pages(self, count), table, jnp.zeros(batch, jnp.int32, device=where), length)
+        return Cache(new_pages(self, count, cache_dtype), table, jnp.zeros(batch, jnp.int32, device=where), length)
 
     def prefill(self, tokens: ArrayLike, lengths: ArrayLike, cache: Cache) -> tuple[Float[Array, "batch vocab"], Cache]:
         """Appends the first `lengths[b]` of `tokens[b]` to each sequence, and gives the logits after the last."""
@@ -304,8 +304,8 @@ def abstract_model(
     return Model(config, dtype=dtype, rngs=None, mesh=mesh, route=route)
 
 
-def new_pages(model: Model, count: int) -> Pages:
-    return empty_pages(model.config, count, model.dtype, model.mesh)
+def new_pages(model: Model, count: int, cache_dtype: str | None = None) -> Pages:
+    return empty_pages(model.config, count, model.dtype, model.mesh, cache_dtype)
 
 
 def forward(

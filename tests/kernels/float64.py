@@ -47,3 +47,11 @@ def assert_close(got, want, dtype):
     tolerance = {"float32": 1e-5, "bfloat16": 2**-6, "float16": 2**-8}[dtype]
     assert got.shape == want.shape and np.isfinite(want).all()
     np.testing.assert_allclose(wide(got), want, rtol=tolerance, atol=tolerance * np.sqrt(np.mean(want**2)))
+
+
+def through_fp8(latents):
+    """Each row, over the least power of two that brings it within ±448, rounded to 4 bits or a multiple of 2^-9."""
+    latents = wide(latents)
+    scale = 2.0 ** np.ceil(np.log2(np.maximum(np.abs(latents).max(-1, keepdims=True) / 448, 2.0**-60)))
+    step = 2.0 ** np.maximum(np.frexp(latents / scale)[1] - 4, -9) * scale
+    return np.rint(latents / step) * step

@@ -1,10 +1,11 @@
 """All that comes between the projections and absorbed attention: norm, rope, cache write and the absorbed query."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
+from dsv2_kernels.cache_format import cache_dtype_of
 from dsv2_kernels.mla_absorb import cuda, xla
-from dsv2_kernels.mla_absorb.reference import LATENT_EPS, Absorbed, Signature, examples, reference
+from dsv2_kernels.mla_absorb.reference import LATENT_EPS, Absorbed, Signature, compare, examples, reference
 from dsv2_kernels.tokens import FEW, MANY, token_class
 from dsv2_platforms import Error, Operation
 
@@ -18,8 +19,10 @@ OPERATION = Operation[Signature](
         Signature("bfloat16", 192, 64, 512, FEW),  # GLM
         Signature("bfloat16", 0, 192, 192, FEW),  # The default model
         Signature("float16", 128, 64, 512, FEW),
+        Signature("bfloat16", 128, 64, 512, MANY, cache_dtype="fp8"),
     ),
     candidates=(cuda.CANDIDATE, xla.CANDIDATE),
+    compare=compare,
 )
 
 
@@ -30,7 +33,7 @@ def mla_absorb(
     kv_b: Float[Array, "_ latent"],
     cos: Float[Array, "tokens pairs"],
     sin: Float[Array, "tokens pairs"],
-    pages: Float[Array, "pages page_size row"],
+    pages: Shaped[Array, "pages page_size stored"],
     slots: Int[Array, " tokens"],
     *,
     eps: float = LATENT_EPS,
@@ -46,7 +49,8 @@ def mla_absorb(
         norm: [latent], the gain of the latent's norm, whose epsilon is `eps`.
         kv_b: [heads · (nope + value_dim), latent]. Each head has its key rows and then its value rows.
         cos, sin: [tokens, rope / 2], of each token's angles.
-        pages: [pages, page_size, latent + rope] in q's dtype. Donate them and they are updated in place.
+        pages: [pages, page_size, latent + rope] in q's dtype, or uint8 for fp8 rows (`cache_format.CacheFormat`).
+            Donate them and they are updated in place.
         slots: [tokens], where each row goes: page · page_size + row, or -1 for nowhere. No two may be the same slot.
 
     Returns:
@@ -55,11 +59,12 @@ def mla_absorb(
     tokens, heads, head_width = q.shape
     latent, rope = len(norm), 2 * cos.shape[-1]
     nope = head_width - rope
+    signature = Signature(q.dtype.name, nope, rope, latent, token_class(tokens), float(eps), cache_dtype_of(pages))
     wanted = {
         "kv": (kv, (tokens, latent + rope)),
         "cos": (cos, (tokens, rope // 2)),
         "sin": (sin, (tokens, rope // 2)),
-        "pages": (pages, (*pages.shape[:2], latent + rope)),
+        "pages": (pages, (*pages.shape[:2], signature.cache_format.stored_width)),
         "slots": (slots, (tokens,)),
     }
     for name, (array, shape) in wanted.items():
@@ -67,9 +72,8 @@ def mla_absorb(
             raise Error(f"mla_absorb: {name} has shape {array.shape}, not {shape}")
     if kv_b.shape[1:] != (latent,) or len(kv_b) % heads or not 0 <= nope <= len(kv_b) // heads:
         raise Error(f"mla_absorb: kv_b of shape {kv_b.shape} does not fit q {q.shape}, rope {rope}, latent {latent}")
-    if pages.dtype != q.dtype:
+    if pages.dtype != signature.cache_format.stored_dtype:
         raise Error(f"mla_absorb: the cache holds {pages.dtype}, but the queries are {q.dtype}")
-    signature = Signature(q.dtype.name, nope, rope, latent, token_class(tokens), float(eps))
     kv, norm, kv_b = (array.astype(q.dtype) for array in (kv, norm, kv_b))
     cos, sin = cos.astype(jnp.float32), sin.astype(jnp.float32)
     return OPERATION(signature, q, kv, norm, kv_b, cos, sin, pages, slots.astype(jnp.int32))

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from dsv2_kernels.cache_format import needs_plain_cache
 from dsv2_kernels.cuda import AMPERE_OR_LATER, SKINNY_SIZES, custom_call, dtype_flags, handler, refusal
 from dsv2_kernels.mla_absorb.reference import Absorbed, Signature
 from dsv2_kernels.tokens import MANY
@@ -17,7 +18,7 @@ PAGES = 6  # Their place among the operands.
 
 
 def accepts(signature: Signature) -> str | None:
-    if reason := refusal(signature.dtype, signature.max_tokens, MANY):
+    if reason := refusal(signature.dtype, signature.max_tokens, MANY) or needs_plain_cache(signature.cache_dtype):
         return reason
     widths = signature.nope, signature.rope, signature.latent
     if any(width % BLOCK_COLUMNS for width in widths) or signature.latent > WIDEST_LATENT:

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 
 from dsv2_kernels.mla_decode.cuda import MMA, WGMMA
 from dsv2_kernels.mla_decode.reference import Signature, cuda_examples, examples, reference
@@ -20,6 +20,7 @@ OPERATION = Operation[Signature](
         Signature("bfloat16", heads=20, latent=512, rope=64, page_size=64, scale=0.0625),  # GLM-4.7-Flash
         Signature("bfloat16", heads=9, latent=192, rope=192, page_size=64, scale=192**-0.5),  # The default model
         Signature("float16", heads=20, latent=512, rope=64, page_size=64, scale=0.0625),
+        Signature("bfloat16", heads=16, latent=512, rope=64, page_size=64, scale=0.1147213868, cache_dtype="fp8"),
     ),
     candidates=(WGMMA.candidate(cuda_examples), MMA.candidate(cuda_examples), PALLAS_TPU, XLA),
 )
@@ -27,7 +28,7 @@ OPERATION = Operation[Signature](
 
 def mla_decode(
     q: Float[Array, "batch heads width"],
-    pages: Float[Array, "pages page_size width"],
+    pages: Shaped[Array, "pages page_size stored"],
     page_table: Int[Array, "batch table"],
     lengths: Int[Array, " batch"],
     *,
@@ -40,7 +41,7 @@ def mla_decode(
 
     Args:
         q: [batch, heads, latent + rope], one query a sequence, from `mla_absorb`.
-        pages: [pages, page_size, latent + rope] in q's dtype.
+        pages: [pages, page_size, latent + rope] in q's dtype, or uint8 for fp8 rows (`cache_format.CacheFormat`).
         page_table: [batch, table]. Position p of sequence b is row `p % page_size` of page
             `page_table[b, p // page_size]`.
         lengths: [batch], how many rows each sequence has, counting the query's own.

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 
+from dsv2_kernels.cache_format import needs_plain_cache
 from dsv2_kernels.cuda import custom_call, dtype_flags, handler, needs_16_bits, sms
 from dsv2_kernels.mla_decode.reference import Signature
 from dsv2_platforms import Candidate, CustomCall, Requires, Sm, Target
@@ -46,7 +47,7 @@ class Kernel:
         )
 
     def accepts(self, signature: Signature) -> str | None:
-        if reason := needs_16_bits(signature.dtype):
+        if reason := needs_16_bits(signature.dtype) or needs_plain_cache(signature.cache_dtype):
             return reason
         if (signature.latent, signature.rope) not in self.widths:
             built = " or ".join(f"{latent}+{rope}" for latent, rope in self.widths)
@@ -67,7 +68,7 @@ class Kernel:
         target: Target,
         signature: Signature,
         q: Float[Array, "batch heads width"],
-        pages: Float[Array, "pages page_size width"],
+        pages: Shaped[Array, "pages page_size stored"],
         table: Int[Array, "batch entries"],
         lengths: Int[Array, " batch"] | None = None,
     ) -> Float[Array, "batch heads latent"]:

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
+from dsv2_kernels.cache_format import CacheFormat, cache_dtype_of
 from dsv2_platforms import Error
 
 
@@ -22,32 +23,43 @@ class Signature:
     rope: int
     page_size: int
     scale: float
+    cache_dtype: str | None = None
 
     @property
     def width(self) -> int:
         return self.latent + self.rope
 
+    @property
+    def cache_format(self) -> CacheFormat:
+        return CacheFormat(self.dtype, self.latent, self.rope, self.cache_dtype)
+
     @classmethod
     def of(cls, q: Array, pages: Array, *, scale: float, latent: int) -> "Signature":
         """The signature of a call, or an `Error` if its queries and its cache do not belong together."""
-        if q.ndim != 3 or pages.ndim != 3 or q.shape[2] != pages.shape[2]:
+        cache_dtype = cache_dtype_of(pages)
+        if q.ndim != 3 or pages.ndim != 3 or (q.shape[2] != pages.shape[2] and not cache_dtype):
             raise Error(
                 f"q must be [tokens, heads, width] and pages [pages, page_size, width], not {q.shape} and {pages.shape}"
             )
-        if q.dtype != pages.dtype:
+        if q.dtype != pages.dtype and not cache_dtype:
             raise Error(f"q is {q.dtype} but pages is {pages.dtype}")
         if not 0 < latent <= q.shape[2]:
             raise Error(f"latent is {latent}, but a cache row has {q.shape[2]} values")
-        return cls(q.dtype.name, q.shape[1], latent, q.shape[2] - latent, pages.shape[1], float(scale))
+        rope = q.shape[2] - latent
+        signature = cls(q.dtype.name, q.shape[1], latent, rope, pages.shape[1], float(scale), cache_dtype)
+        if pages.shape[2] != (width := signature.cache_format.stored_width):
+            raise Error(f"an fp8 row of {latent}+{rope} values has {width} bytes, but pages has shape {pages.shape}")
+        return signature
 
 
 def attend(
     signature: Signature,
     q: Float[Array, "tokens heads width"],
-    rows: Float[Array, "tokens keys width"],
+    stored: Shaped[Array, "tokens keys stored"],
     seen: Bool[Array, "tokens keys"],
 ) -> Float[Array, "tokens heads latent"]:
     """Every head's key is a whole cache row, and its value is that row's latent part."""
+    rows = signature.cache_format.unpack(stored)
     rows = jnp.where(seen[..., None], rows, 0).astype(jnp.float32)  # Unseen rows may be NaN, and 0 * NaN is NaN.
     scores = signature.scale * jnp.einsum("thw,tkw->thk", q.astype(jnp.float32), rows, precision="highest")
     weights = jax.nn.softmax(scores, where=seen[:, None])
@@ -57,11 +69,11 @@ def attend(
 def reference(
     signature: Signature,
     q: Float[Array, "batch heads width"],
-    pages: Float[Array, "pages page_size width"],
+    pages: Shaped[Array, "pages page_size stored"],
     page_table: Int[Array, "batch table"],
     lengths: Int[Array, " batch"],
 ) -> Float[Array, "batch heads latent"]:
-    rows = pages[page_table].reshape(len(q), -1, signature.width)
+    rows = pages[page_table].reshape(len(q), -1, pages.shape[2])
     return attend(signature, q, rows, jnp.arange(rows.shape[1]) < lengths[:, None])
 
 
@@ -85,7 +97,7 @@ def _example(signature: Signature, rng: np.random.Generator, longest: int, *leng
             rows = min(size, length - start)
             pages[page, :rows] = rng.standard_normal((rows, signature.width), np.float32)
     q = random_queries(signature, len(lengths), rng)
-    return q, pages.astype(q.dtype), table, np.array(lengths, np.int32)
+    return q, signature.cache_format.example(pages), table, np.array(lengths, np.int32)
 
 
 def examples(signature: Signature) -> list[tuple[np.ndarray, ...]]:

@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int32
 
+from dsv2_kernels.cache_format import needs_plain_cache
 from dsv2_kernels.mla_decode.reference import Signature
 from dsv2_platforms import Candidate, Requires, Target
 from dsv2_platforms.meshes import UNVARYING
@@ -96,6 +97,8 @@ def _run(
 
 
 def _accepts(signature: Signature) -> str | None:
+    if reason := needs_plain_cache(signature.cache_dtype):
+        return f"it {reason}"
     if signature.dtype != "bfloat16":
         return f"it needs bfloat16, not {signature.dtype}"
     if signature.page_size % 16 or _ROWS % signature.page_size:

@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 
 from dsv2_kernels.formulas import contract
 from dsv2_kernels.mla_decode.reference import Signature
@@ -23,7 +23,7 @@ def run(
     target: Target,
     signature: Signature,
     q: Float[Array, "batch heads width"],
-    pages: Float[Array, "pages page_size width"],
+    pages: Shaped[Array, "pages page_size stored"],
     page_table: Int[Array, "batch table"],
     lengths: Int[Array, " batch"],
 ) -> Float[Array, "batch heads latent"]:
@@ -58,7 +58,8 @@ def _attend(
         peak, total, out = state
         ids = jnp.take(page_table, block * block_pages + jnp.arange(block_pages), axis=1, mode="clip")
         seen = block * block_rows + jnp.arange(block_rows) < lengths[:, None]
-        rows = jnp.where(seen[..., None], pages[ids].reshape(batch, block_rows, -1), 0)
+        rows = signature.cache_format.unpack(pages[ids].reshape(batch, block_rows, -1))
+        rows = jnp.where(seen[..., None], rows, 0)
         scores = contract("bhw,bkw->bhk", q, rows, jnp.float32)
         scores = jnp.where(seen[:, None], signature.scale * scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))

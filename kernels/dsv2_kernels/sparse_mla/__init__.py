@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 
 from dsv2_kernels.mla_decode.cuda import MMA, WGMMA
 from dsv2_kernels.mla_decode.reference import Signature
@@ -19,6 +19,7 @@ OPERATION = Operation[Signature](
         Signature("bfloat16", heads=64, latent=512, rope=64, page_size=64, scale=0.0625),  # GLM-5
         Signature("bfloat16", heads=16, latent=512, rope=64, page_size=64, scale=0.1352337789),  # An eighth of V3.2
         Signature("float16", heads=32, latent=512, rope=64, page_size=64, scale=0.1352337789),
+        Signature("bfloat16", heads=16, latent=512, rope=64, page_size=64, scale=0.1352337789, cache_dtype="fp8"),
     ),
     candidates=(WGMMA.candidate(cuda_examples), MMA.candidate(cuda_examples), XLA),
 )
@@ -26,7 +27,7 @@ OPERATION = Operation[Signature](
 
 def sparse_mla(
     q: Float[Array, "tokens heads width"],
-    pages: Float[Array, "pages page_size width"],
+    pages: Shaped[Array, "pages page_size stored"],
     slots: Int[Array, "tokens k"],
     *,
     scale: float,
@@ -36,7 +37,7 @@ def sparse_mla(
 
     Args:
         q: [tokens, heads, latent + rope], from `mla_absorb`.
-        pages: [pages, page_size, latent + rope] in q's dtype.
+        pages: [pages, page_size, latent + rope] in q's dtype, or uint8 for fp8 rows (`cache_format.CacheFormat`).
         slots: [tokens, k], each page · page_size + row. A slot of -1 is unused and may stand anywhere. `index_topk`
             gives positions, which the page table turns into slots.
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 
 from dsv2_kernels.mla_decode.reference import Signature, attend, random_queries
 
@@ -10,7 +10,7 @@ from dsv2_kernels.mla_decode.reference import Signature, attend, random_queries
 def reference(
     signature: Signature,
     q: Float[Array, "tokens heads width"],
-    pages: Float[Array, "pages page_size width"],
+    pages: Shaped[Array, "pages page_size stored"],
     slots: Int[Array, "tokens k"],
 ) -> Float[Array, "tokens heads latent"]:
     rows = pages[slots // signature.page_size, slots % signature.page_size]
@@ -30,7 +30,7 @@ def examples(signature: Signature) -> list[tuple[np.ndarray, ...]]:
         chosen = np.unique(slots[slots >= 0])
         rows[chosen] = rng.standard_normal((len(chosen), signature.width), np.float32)
         q = random_queries(signature, len(used), rng)
-        return q, rows.reshape(page_count, signature.page_size, -1).astype(q.dtype), slots
+        return q, signature.cache_format.example(rows.reshape(page_count, signature.page_size, -1)), slots
 
     return [
         example(position >= 0, position < 0, position < 1, rng.random(k) < 0.5, position < 65),

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 
 from dsv2_kernels.formulas import contract
 from dsv2_kernels.mla_decode.reference import Signature
@@ -16,14 +16,15 @@ def run(
     target: Target,
     signature: Signature,
     q: Float[Array, "tokens heads width"],
-    pages: Float[Array, "pages page_size width"],
+    pages: Shaped[Array, "pages page_size stored"],
     slots: Int[Array, "tokens k"],
 ) -> Float[Array, "tokens heads latent"]:
     @jax.checkpoint
     def attend(query: tuple[Float[Array, "heads width"], Int[Array, " k"]]) -> Float[Array, "heads latent"]:
         heads, chosen = query
         seen = chosen >= 0
-        rows = jnp.where(seen[:, None], pages[chosen // signature.page_size, chosen % signature.page_size], 0)
+        rows = signature.cache_format.unpack(pages[chosen // signature.page_size, chosen % signature.page_size])
+        rows = jnp.where(seen[:, None], rows, 0)
         scores = contract("hw,kw->hk", heads, rows, jnp.float32)
         # A finite floor: a query with no slot then averages rows of zeros, and its gradient has no NaN.
         scores = jnp.where(seen, signature.scale * scores, jnp.finfo(jnp.float32).min)

@@ -310,10 +310,10 @@ def test_ctrl_c_at_every_line_leaves_a_paused_stream_and_the_next_call_right(llm
 
 
 def test_a_cache_that_fails_to_grow_fails_only_the_request_that_needed_it(llm, whole, monkeypatch):
-    def limited(model, count):
+    def limited(model, count, cache_dtype):
         if count > 8:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        return new_pages(model, count)
+        return new_pages(model, count, cache_dtype)
 
     monkeypatch.setattr(runner, "new_pages", limited)
     monkeypatch.setattr(sizing, "SMALLEST", 8)
