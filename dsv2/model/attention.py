@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float, Int
 
 import dsv2_kernels as ops
@@ -15,6 +14,7 @@ from dsv2.model.capture import Recorder, attention_weights
 from dsv2.model.expanded import attend_expanded
 from dsv2.model.indexer import Indexer
 from dsv2.model.layers import Init, Layer, Linear, RMSNorm, effective_weight, is_stock, project
+from dsv2.model.module import Module
 from dsv2.model.rope import rotate_tail
 from dsv2.model.sharding import COLUMN_PARALLEL, REPLICATED, ROW_PARALLEL, SHARDED, on_each_device
 from dsv2.model.step import TokenLayout
@@ -24,7 +24,7 @@ from dsv2_kernels.mla_absorb.reference import LATENT_EPS
 from dsv2_kernels.routing import Route, may_fuse_output_quantisation
 
 
-class Attention(nnx.Module):
+class Attention(Module):
     def __init__(self, config: Config, layer: int, init: Init) -> None:
         self.config, self.mesh = config, init.mesh
         hidden, heads, latent = config.hidden_size, config.num_attention_heads, config.kv_lora_rank

@@ -16,6 +16,7 @@ from dsv2.model.capture import Recorder
 from dsv2.model.edits import Edits
 from dsv2.model.experts import MLP, MoE
 from dsv2.model.layers import Init, RMSNorm, project
+from dsv2.model.module import Module
 from dsv2.model.step import TokenLayout
 from dsv2.model.tap import ROUTER_NAMES, Tap, offered
 
@@ -23,7 +24,7 @@ type Hidden = Float[Array, "tokens hidden"]
 type Output = tuple[Hidden, LayerPages, Array | None]  # The last is the indexer's top k, which later layers may share.
 
 
-class DecoderLayer(nnx.Module):
+class DecoderLayer(Module):
     """Each half takes its norm as an argument, so that a kernel can fuse it into the first projection."""
 
     def __init__(self, config: Config, layer: int, init: Init) -> None:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool
 
 from dsv2.config import Config
 from dsv2.errors import Error
+from dsv2.model.module import Module
 from dsv2.model.packing import check_range, known, numbers, whole_number
 from dsv2.model.step import TokenLayout
 
@@ -20,7 +21,7 @@ class EditArray(nnx.Variable):
     """An argument of compiled programs, as a weight is, so none keeps an old value. It is no `nnx.Param`."""
 
 
-class Edit(nnx.Module):
+class Edit(Module):
     """A change to what `Model.capture` gives as `seen[name][layer]`, for `Model.with_edits`.
 
     `name` is "hidden", "experts" or "expert_weights". Give one of `add`, `to` and `apply`. The first two are a number,
@@ -105,7 +106,7 @@ class Edit(nnx.Module):
             )
 
 
-class Edits(nnx.Module):
+class Edits(Module):
     """One layer's, in the order in which they apply. They are part of the layer, so every way to run it has them."""
 
     def __init__(self, edits: Iterable[Edit]) -> None:

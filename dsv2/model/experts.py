@@ -13,6 +13,7 @@ import dsv2_kernels as ops
 from dsv2.config import Config
 from dsv2.model.capture import Recorder
 from dsv2.model.layers import Init, Layer, Linear, effective_weight, fold_norm, is_stock, project
+from dsv2.model.module import Module
 from dsv2.model.sharding import AXES, COLUMN_PARALLEL, REPLICATED, ROW_PARALLEL, on_each_device
 from dsv2.model.tap import take_offered
 from dsv2_kernels.formulas import matmul
@@ -20,7 +21,7 @@ from dsv2_kernels.formulas import matmul
 _UP, _DOWN = P("expert", "tensor", None), P("expert", None, "tensor")
 
 
-class MLP(nnx.Module):
+class MLP(Module):
     def __init__(self, hidden: int, width: int, init: Init) -> None:
         self.gate_proj = Linear(hidden, width, init, COLUMN_PARALLEL)
         self.up_proj = Linear(hidden, width, init, COLUMN_PARALLEL)
@@ -33,7 +34,7 @@ class MLP(nnx.Module):
         return project(inner, self.down_proj, residual=residual)[0].reshape(x.shape)
 
 
-class Experts(nnx.Module):
+class Experts(Module):
     """The routed experts' gated MLPs, stacked: each weight is [experts, out, in]."""
 
     def __init__(self, count: int, hidden: int, width: int, init: Init) -> None:
@@ -63,7 +64,7 @@ class Experts(nnx.Module):
         return (residual + routed(x, ids, weights, *stacks)).astype(x.dtype)
 
 
-class MoE(nnx.Module):
+class MoE(Module):
     def __init__(self, config: Config, init: Init) -> None:
         self.rule, self.mesh = config.router, init.mesh
         hidden, width, count = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts

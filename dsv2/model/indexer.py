@@ -4,12 +4,12 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float, Int
 
 import dsv2_kernels as ops
 from dsv2.config import Config
 from dsv2.model.layers import Init, Layer, LayerNorm, Linear, project
+from dsv2.model.module import Module
 from dsv2.model.rope import rotate_head
 from dsv2.model.sharding import REPLICATED, on_each_device
 from dsv2.model.step import TokenLayout
@@ -19,7 +19,7 @@ from dsv2_kernels.routing import Route
 _PRODUCTS_AT_A_TIME = 2**26
 
 
-class Indexer(nnx.Module):
+class Indexer(Module):
     """score(query, key) = Σₕ wₕ·relu(qₕ·k), with one key for all heads. Every device of a mesh computes all of it."""
 
     def __init__(self, config: Config, init: Init) -> None:

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 import dsv2_kernels as ops
 from dsv2.errors import Error
+from dsv2.model.module import Module
 from dsv2.model.sharding import COLUMN_PARALLEL, REPLICATED, ROW_PARALLEL, SHARDED, on_each_device, placement, replicate
 from dsv2_kernels.formulas import rms_norm
 from dsv2_kernels.quantised import unpacked
@@ -52,7 +53,7 @@ class QuantisedWeight(nnx.Variable):
     """Holds a `Quantised` in a weight's place. It is no `nnx.Param`, so `nnx.grad` and optimisers leave it alone."""
 
 
-class Linear(nnx.Module):
+class Linear(Module):
     """x ↦ x·weightᵀ, with `weight` stored [out, in] as checkpoints store it."""
 
     def __init__(self, in_features: int, out_features: int, init: Init, spec: PartitionSpec = REPLICATED) -> None:
@@ -66,7 +67,7 @@ class Linear(nnx.Module):
         return y.reshape(*x.shape[:-1], self.out_features)
 
 
-class Embedding(nnx.Module):
+class Embedding(Module):
     """A row for each token. `project` takes it as the output head of a model with tied embeddings."""
 
     def __init__(self, width: int, vocabulary: int, init: Init, std: float | None) -> None:
@@ -78,7 +79,7 @@ class Embedding(nnx.Module):
         return replicate(self.mesh, self.weight[...].at[tokens].get(mode="fill", wrap_negative_indices=False))
 
 
-class RMSNorm(nnx.Module):
+class RMSNorm(Module):
     def __init__(self, width: int, eps: float, init: Init) -> None:
         self.eps = eps
         self.weight = init.constant(width, 1.0)
@@ -87,7 +88,7 @@ class RMSNorm(nnx.Module):
         return rms_norm(x, self.weight[...], self.eps)
 
 
-class LayerNorm(nnx.Module):
+class LayerNorm(Module):
     def __init__(self, width: int, eps: float, init: Init) -> None:
         self.eps = eps
         self.weight = init.constant(width, 1.0)

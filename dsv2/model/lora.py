@@ -17,6 +17,7 @@ from dsv2.errors import Error
 from dsv2.model.edits import Edit
 from dsv2.model.experts import Experts
 from dsv2.model.layers import Linear
+from dsv2.model.module import Module
 from dsv2.model.packing import whole_number
 from dsv2.model.sharding import REPLICATED, placement
 from dsv2.model.transformer import Model, abstract_model
@@ -46,7 +47,7 @@ class Frozen(nnx.Variable):
     """A weight under adapters. It is no `nnx.Param`, so `nnx.grad` and optimisers leave it alone."""
 
 
-class LowRank(nnx.Module):
+class LowRank(Module):
     """The two factors, laid out as `nnx.LoRA`'s are."""
 
     def __init__(self, update: Update, variable: type[nnx.Variable] = nnx.LoRAParam) -> None:
@@ -68,7 +69,7 @@ class LoRALinear(LowRank):
         return y + matmul(matmul(x.astype(y.dtype), a.T), b.T)
 
 
-class LoRAExperts(nnx.Module):
+class LoRAExperts(Module):
     """Routed experts with an adapter each, on some or all of their three projections.
 
     A call adds the updates to a copy of the weights, so the experts' kernels serve as they are, forward and backward.

@@ -23,6 +23,7 @@ from dsv2.model.display import model_html
 from dsv2.model.edits import Edit, Edits
 from dsv2.model.layers import Embedding, Init, Linear, RMSNorm, has_foreign_module, is_stock, project
 from dsv2.model.losses import LossTerms, imbalance, is_balanced, token_logprobs, token_weights
+from dsv2.model.module import Module
 from dsv2.model.packing import Packing, check_range, integers, whole_number
 from dsv2.model.planning import plan_prefill, route_for
 from dsv2.model.sharding import COLUMN_PARALLEL, by_sequence, check_mesh, gathered, parse_mesh, placement, replicate
@@ -41,7 +42,7 @@ class _CallOptions(TypedDict, total=False):
     remat: bool
 
 
-class Model(nnx.Module):
+class Model(Module):
     """DeepSeek-V2 or a descendant, with random weights; `dsv2.load` gives one with a checkpoint's.
 
     Attributes are named as the checkpoint names them. `mesh` shards the weights. `route` sets how a sparse model
