@@ -110,24 +110,24 @@ def _steps(model: Model) -> Iterator[tuple[int, int, Plan]]:
     yield 64, 64, DECODE
 
 
-def model_calls(model: Model) -> Iterator[Call]:
+def model_calls(model: Model, cache_dtype: str | None = None) -> Iterator[Call]:
     """Only shapes are traced, so the model needs no weights."""
     for tokens, batch, plan in _steps(model):
 
         def step(model: Model, tokens: int = tokens, batch: int = batch, plan: Plan = plan) -> Any:
             integers, floats = jnp.zeros(batch, jnp.int32), jnp.zeros(batch, jnp.float32)
             where = Step(integers, integers, jnp.zeros((batch, 64), jnp.int32), plan)
-            hidden, _ = forward(model, jnp.zeros(tokens, jnp.int32), where, new_pages(model, 64))
+            hidden, _ = forward(model, jnp.zeros(tokens, jnp.int32), where, new_pages(model, 64, cache_dtype))
             seeds = jnp.zeros((batch, 2), jnp.uint32)
             return sample(head(model, hidden[:batch]), floats, integers, floats, seeds, integers)
 
         yield from calls_of(step, model)
 
 
-def kernel_report(model: Model) -> KernelReport:
+def kernel_report(model: Model, cache_dtype: str | None = None) -> KernelReport:
     """Puts every candidate for the model's prefill and decode steps through the gate, on the model's device."""
     if not isinstance(model, Model):
         raise Error(f"kernel_report takes a dsv2.Model, such as llm.model, not a {type(model).__name__}.")
     weight = jax.tree.leaves(model)[0]
     placed = isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer)
-    return report_on(model_calls(model), weight.addressable_shards[0].device if placed else None)
+    return report_on(model_calls(model, cache_dtype), weight.addressable_shards[0].device if placed else None)

@@ -25,12 +25,18 @@ _CLIENT_PROCESSES = 4
 
 
 def http_against_generate(
-    model: Model, count: int = 1000, rounds: int = 2, prompt: int = 2048, answer: int = 256
+    model: Model,
+    count: int = 1000,
+    rounds: int = 2,
+    prompt: int = 2048,
+    answer: int = 256,
+    cache_dtype: str | None = None,
 ) -> dict[str, float]:
     """The medians of `rounds` turns each, after one of `generate` that compiles. No prompt is used twice."""
     with tempfile.TemporaryDirectory() as folder:
         tokenizer = _made_up_tokenizer(model.config.vocab_size, Path(folder))
-        llm = LLM(model, tokenizer=tokenizer, cache_tokens=min(count, 128) * (prompt + answer))  # A server's is fixed.
+        cache_tokens = min(count, 128) * (prompt + answer)  # A server's is fixed.
+        llm = LLM(model, tokenizer=tokenizer, cache_tokens=cache_tokens, cache_dtype=cache_dtype)
     service, bound = Service(llm, "random", max_queue=count), bind("127.0.0.1", 0)
     port, chunks = bound.getsockname()[1], list[int]()
 

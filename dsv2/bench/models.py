@@ -16,7 +16,7 @@ from dsv2.bench.measure import normal
 from dsv2.bench.work import decode_work, experts_chosen, prefill_work
 from dsv2.checkpoint.formats import Shape, check_quantize, held_shapes
 from dsv2.checkpoint.parameters import set_weights, weights_of
-from dsv2.checkpoint.rounding import round_weight
+from dsv2.checkpoint.rounding import FORMATS, round_weight
 from dsv2.config import Config
 from dsv2.engine.compiler import compiler_options
 from dsv2.errors import Error
@@ -49,7 +49,10 @@ def random_model(
     check_quantize(quantize)
     model = abstract_model(config, dtype, route=route)
     shapes = held_shapes(weights_of(model), {}, quantize)
-    check_weights_fit(name, bytes_per_device(jax.tree.leaves(shapes)), jax.devices()[:1])
+    others = (
+        (codes, bytes_per_device(jax.tree.leaves(held_shapes(weights_of(model), {}, codes)))) for codes in FORMATS
+    )
+    check_weights_fit(name, bytes_per_device(jax.tree.leaves(shapes)), jax.devices()[:1], others)
     if quantize in (None, "none"):
         return Model(config, dtype=dtype, rngs=nnx.Rngs(0), route=route)
     set_weights(model, {path: _random_weight(path, shapes[path], seed) for seed, path in enumerate(shapes)})
@@ -64,12 +67,15 @@ def _random_weight(path: str, like: Shape, seed: int) -> Weight:
     return _round(weight, like.format.codes, like.dtype).retiled(like.format) if isinstance(like, Quantised) else weight
 
 
-def model_figures(model: Model, batches: Sequence[int], context: int, lengths: Sequence[int]) -> Iterator[Figure]:
+def model_figures(
+    model: Model, batches: Sequence[int], context: int, lengths: Sequence[int], cache_dtype: str | None = None
+) -> Iterator[Figure]:
     longest = max(context + STEPS, *lengths, 0) + 1
     if longest > (limit := model.config.max_position_embeddings):
         raise Error(f"this benchmark needs {longest:,} positions, but the model has {limit:,}")
     # One size of cache for every case, so that none compiles its shapes twice.
-    llm = LLM(model, cache_tokens=max(longest, max(batches, default=0) * (context + STEPS + PAGE_SIZE)))
+    cache_tokens = max(longest, max(batches, default=0) * (context + STEPS + PAGE_SIZE))
+    llm = LLM(model, cache_tokens=cache_tokens, cache_dtype=cache_dtype)
     for batch in batches:
         yield decode_figure(llm, batch, context)
     for length in lengths:
@@ -87,7 +93,8 @@ def decode_figure(llm: LLM, batch: int, context: int) -> Figure:
     extra = [
         _generate(llm, batch, context, 1 + STEPS)[0] - _generate(llm, batch, context, 1)[0] for _ in range(REPEATS)
     ]
-    work = decode_work(llm.model, batch, context + STEPS / 2, experts_read(llm.model, tokens[:, :-1], context))
+    experts = experts_read(llm.model, tokens[:, :-1], context)
+    work = decode_work(llm.model, batch, context + STEPS / 2, experts, llm.cache_dtype)
     return Figure(f"decode {batch}x{context}", statistics.median(extra) / STEPS, *work, tokens=batch)
 
 

@@ -3,11 +3,11 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from dsv2.config import Config
 from dsv2.memory import bytes_per_device
 from dsv2.model import Model
+from dsv2.model.cache import cache_format
 from dsv2.model.experts import MoE
 from dsv2_kernels.quantised import Quantised
 
@@ -33,17 +33,19 @@ def experts_chosen(config: Config) -> int:
     return sum(config.moe_layers) * config.router.top_k
 
 
-def decode_work(model: Model, batch: int, context: float, experts_read: float) -> tuple[float, float]:
+def decode_work(
+    model: Model, batch: int, context: float, experts_read: float, cache_dtype: str | None = None
+) -> tuple[float, float]:
     """FLOPs and bytes of one step that reads that many distinct experts, summed over the layers."""
     config, (parameters, output, weight_bytes) = model.config, _weights_read(model, experts_read)
     keys = min(context, config.indexer.topk) if config.indexer else context
     row = config.kv_lora_rank + config.qk_rope_head_dim
-    cached = config.num_hidden_layers * keys * row
+    cached = config.num_hidden_layers * keys * cache_format(config, model.dtype, cache_dtype).row_bytes
     if config.indexer:
-        cached += sum(config.indexer.layers) * context * config.indexer.head_dim
+        cached += sum(config.indexer.layers) * context * config.indexer.head_dim * model.dtype.itemsize
     attention = config.num_hidden_layers * config.num_attention_heads * keys * (row + config.kv_lora_rank)
     flops = 2 * batch * (parameters + output + attention)
-    return flops, weight_bytes + jnp.dtype(model.dtype).itemsize * batch * cached
+    return flops, weight_bytes + batch * cached
 
 
 def prefill_work(model: Model, length: int) -> tuple[float, float]:

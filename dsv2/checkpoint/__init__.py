@@ -52,6 +52,8 @@ class Checkpoint:
     """A line for the user, if they did not choose this model themselves."""
     adapter: PeftAdapter | None = None
     """What `load` puts on the model."""
+    expands_block_fp8: bool = True
+    """Without `quantize`. Python programs rely on such a model's weights being arrays."""
 
     @property
     def name(self) -> str:
@@ -67,6 +69,10 @@ class Checkpoint:
 
     def with_adapter(self, adapter: Location | None) -> "Checkpoint":
         return self if adapter is None else replace(self, adapter=PeftAdapter.open(adapter))
+
+    def as_stored(self) -> "Checkpoint":
+        """The same, but without `quantize` block-scaled fp8 too is held as it is."""
+        return replace(self, expands_block_fp8=False)
 
     def outline(
         self,
@@ -121,9 +127,8 @@ class Checkpoint:
 
     def _or_default(self, quantize: str | None) -> str | None:
         check_quantize(quantize)
-        # Programs rely on a block-fp8 model's weights being arrays, and only arrays have CUDA kernels.
         scheme = self.contents.scheme if isinstance(self.contents, Published) else None
-        return "none" if quantize is None and scheme and scheme.is_block_fp8 else quantize
+        return "none" if quantize is None and self.expands_block_fp8 and scheme and scheme.is_block_fp8 else quantize
 
     def _plain_model(
         self, dtype: DTypeLike | None, mesh: Mesh | str | None, route: str | Path | RoutePolicy | None

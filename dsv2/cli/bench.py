@@ -44,6 +44,7 @@ def model(
     length: Annotated[list[int] | None, Option(min=1, help="Tokens to prefill. Default: 4096 and 16384.")] = None,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
+    cache_dtype: options.CacheDtype = None,
     route: options.Route = None,
     kernels: options.Kernels = None,
     as_json: options.Json = False,
@@ -52,8 +53,8 @@ def model(
     start(kernels)
     from dsv2.bench.models import model_figures
 
-    subject = _random_model(model, layers, dtype, route, quantize)
-    _report(model_figures(subject, batch or (1, 64), context, length or (4096, 16384)), as_json)
+    subject = _random_model(model, layers, dtype, route, quantize, cache_dtype)
+    _report(model_figures(subject, batch or (1, 64), context, length or (4096, 16384), cache_dtype), as_json)
 
 
 @app.command()
@@ -63,6 +64,8 @@ def serving(
     requests: Annotated[int, Option(min=1, help="Requests of mixed length to run at once.")] = 1000,
     length: Annotated[int, Option(min=1, help="Tokens in the long prompt.")] = 131072,
     prefix: Annotated[int, Option(min=1, help="Tokens in the repeated prefix.")] = 4096,
+    quantize: options.Quantize = None,
+    cache_dtype: options.CacheDtype = None,
     kernels: options.Kernels = None,
     as_json: options.Json = False,
 ) -> None:
@@ -71,7 +74,8 @@ def serving(
     from dsv2.bench.serving import long_prompt, mixed_requests, repeated_prefix
     from dsv2.llm import LLM
 
-    llm = LLM(_random_model(model, layers), cache_tokens=2 * max(length, prefix, 2048))
+    subject = _random_model(model, layers, quantize=quantize, cache_dtype=cache_dtype)
+    llm = LLM(subject, cache_tokens=2 * max(length, prefix, 2048), cache_dtype=cache_dtype)
     results = {
         "long prompt": long_prompt(llm, length),
         "mixed requests": mixed_requests(llm, requests, prompt=min(2048, length)),
@@ -88,6 +92,8 @@ def http(
     rounds: Annotated[int, Option(min=1, help="Times to run each side.")] = 2,
     prompt: Annotated[int, Option(min=8, help="Tokens in the longest prompt.")] = 2048,
     answer: Annotated[int, Option(min=4, help="Tokens in the longest answer.")] = 256,
+    quantize: options.Quantize = None,
+    cache_dtype: options.CacheDtype = None,
     kernels: options.Kernels = None,
     as_json: options.Json = False,
 ) -> None:
@@ -95,7 +101,8 @@ def http(
     start(kernels)
     from dsv2.bench.http import http_against_generate
 
-    figures = http_against_generate(_random_model(model, layers), requests, rounds, prompt, answer)
+    subject = _random_model(model, layers, quantize=quantize, cache_dtype=cache_dtype)
+    figures = http_against_generate(subject, requests, rounds, prompt, answer, cache_dtype)
     _report_named({"mixed requests": figures}, as_json)
 
 
@@ -162,10 +169,17 @@ def layer(
 
 
 def _random_model(
-    source: str, layers: int | None, dtype: str | None = None, route: str | None = None, quantize: str | None = None
+    source: str,
+    layers: int | None,
+    dtype: str | None = None,
+    route: str | None = None,
+    quantize: str | None = None,
+    cache_dtype: str | None = None,
 ) -> "Model":
     from dsv2.bench.models import find_config, random_model
+    from dsv2_kernels.cache_format import check_cache_dtype
 
+    check_cache_dtype(cache_dtype)  # Before the weights are drawn.
     config = find_config(source)
     return random_model(source, config.with_layers(layers) if layers else config, dtype or "bfloat16", route, quantize)
 

@@ -32,6 +32,7 @@ def chat(
     as_json: options.Json = False,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
+    cache_dtype: options.CacheDtype = None,
     adapter: options.Adapter = None,
     tokenizer: options.Tokenizer = None,
     chat_template: options.ChatTemplate = None,

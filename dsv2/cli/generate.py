@@ -66,6 +66,7 @@ def generate(
     max_batch: options.MaxBatch = None,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
+    cache_dtype: options.CacheDtype = None,
     adapter: options.Adapter = None,
     tokenizer: options.Tokenizer = None,
     chat_template: options.ChatTemplate = None,

@@ -19,6 +19,9 @@ Quantize = Annotated[
     str | None,
     Option("--quantize", help="fp8, int8 or int4 to save memory, or none to expand."),
 ]
+CacheDtype = Annotated[
+    str | None, Option("--cache-dtype", help="fp8 to hold more tokens in the cache. Default: the model's dtype.")
+]
 Adapter = Annotated[str | None, Option("--adapter", help="A LoRA in PEFT's format to apply: its folder or hub id.")]
 Mesh = Annotated[str | None, Option("--mesh", help="Shard the model over devices, as in tensor=4,expert=2.")]
 Route = Annotated[

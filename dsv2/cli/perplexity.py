@@ -27,6 +27,7 @@ def perplexity(
     as_json: options.Json = False,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
+    cache_dtype: options.CacheDtype = None,
     adapter: options.Adapter = None,
     tokenizer: options.Tokenizer = None,
     mesh: options.Mesh = None,

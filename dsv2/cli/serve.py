@@ -43,6 +43,7 @@ def serve(
     cache_tokens: Annotated[int | None, Option("--cache-tokens", min=1, help="The cache's size.")] = None,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
+    cache_dtype: options.CacheDtype = None,
     adapter: options.Adapter = None,
     tokenizer: options.Tokenizer = None,
     chat_template: options.ChatTemplate = None,

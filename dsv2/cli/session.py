@@ -18,7 +18,7 @@ from dsv2_platforms import kernels_used
 
 _LLM_ARGUMENTS = (
     *("dtype", "quantize", "adapter", "mesh", "route", "tokenizer", "chat_template"),
-    *("max_context", "max_batch", "step_tokens", "cache_tokens"),
+    *("max_context", "max_batch", "step_tokens", "cache_tokens", "cache_dtype"),
 )
 
 
@@ -26,7 +26,7 @@ class Session:
     """The `LLM` that a command's flags describe. It can refuse a prompt before `load` fetches the weights."""
 
     def __init__(self, flags: Mapping[str, Any]) -> None:
-        checkpoint = open_checkpoint(flags["model"])
+        checkpoint = open_checkpoint(flags["model"]).as_stored()
         if checkpoint.notice:
             notice(checkpoint.notice)
         self.name, self.made_for_chat = checkpoint.name, made_for_chat(checkpoint.name, checkpoint.assets)

@@ -70,6 +70,7 @@ class Engine:
             most=limits.batch * pages_for(context),
             fixed=None if cache_tokens is None else pages_for(cache_tokens),
             mesh=model.mesh,
+            fp8_page_bytes=page_bytes(model.config, model.dtype, model.mesh, "fp8"),
         )
         # A CPU runs a small program at once, so a collective between steps could overtake a step's own and deadlock.
         self._runs_ahead = not (on_cpu and spans_hosts(model.mesh))

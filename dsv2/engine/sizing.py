@@ -29,6 +29,7 @@ class CachePlan:
     most: int  # More pages than this could never be in use at once.
     fixed: int | None
     mesh: Mesh | None = None
+    fp8_page_bytes: int | None = None  # For the advice in a refusal.
 
     def fixed_at(self, pages: int) -> "CachePlan":
         return replace(self, fixed=pages)
@@ -52,10 +53,20 @@ class CachePlan:
                 raise Error(
                     f"A cache for {needed * PAGE_SIZE:,} tokens and a step's workspace need "
                     f"{describe_bytes(needed * self.page_bytes + spare)}, but {describe_bytes(free)} are free beside "
-                    f"the weights. {memory_advice(devices[0])}"
+                    f"the weights. {self._advice(needed, free - spare)}{memory_advice(devices[0])}"
                 )
             count = min(count, max(_round_down(room), needed, current))
         return count
+
+    def _advice(self, pages: int, room: int) -> str:
+        """The settings with which a cache would fit in `room` bytes."""
+        advice = ""
+        if self.fp8_page_bytes and pages * self.fp8_page_bytes <= room:
+            advice += "It would fit with --cache-dtype fp8 (cache_dtype= in Python). "
+        if (tokens := room // self.page_bytes * PAGE_SIZE) > 0:
+            setting = " for --cache-tokens (cache_tokens= in Python)" if self.fixed else ""
+            advice += f"As it is, {tokens:,} tokens is the most{setting}. "
+        return advice
 
 
 def free_memory(devices: list[jax.Device], mesh: Mesh | None) -> int:

@@ -93,6 +93,7 @@ class LLM:
             forced = None if route is None else policy
             return Loop(Engine(loaded, intake.context, intake.matcher, route=forced, cache_dtype=cache_dtype, **sizes))
 
+        self._cache_dtype = cache_dtype
         self._start, self._starting = start, threading.Lock()
         self._started = None if lazy else start()
 
@@ -107,6 +108,10 @@ class LLM:
     @property
     def max_context(self) -> int:
         return self._intake.context
+
+    @property
+    def cache_dtype(self) -> str | None:
+        return self._cache_dtype
 
     @property
     def stop_tokens(self) -> frozenset[int]:

@@ -10,28 +10,31 @@ import numpy as np
 
 from dsv2.bench.measure import Case, normal
 from dsv2_kernels import mla_decode
+from dsv2_kernels.cache_format import CacheFormat
 
 LATENT, WIDTH, PAGE_SIZE = 512, 576, 64
 SCALE = 0.1147213868
+PLAIN, FP8 = (CacheFormat("bfloat16", LATENT, WIDTH - LATENT, cache_dtype) for cache_dtype in (None, "fp8"))
 UNEVEN = (100_000, 30_000, *range(16, 1008, 16))
-# Name, heads, lengths and layers. Several layers are timed at once, because one may take less than its dispatch.
+# Name, heads, lengths, layers and format. Several layers are timed at once, as one may take less than its dispatch.
 SHAPES = (
-    ("128x4096", 16, (4096,) * 128, 4),
-    ("128x4096", 128, (4096,) * 128, 4),
-    ("64x1024", 16, (1024,) * 64, 27),
-    ("1x131072", 16, (131072,), 12),
-    ("64 uneven", 16, UNEVEN, 12),
+    ("128x4096", 16, (4096,) * 128, 4, PLAIN),
+    ("128x4096 in fp8", 16, (4096,) * 128, 4, FP8),
+    ("128x4096", 128, (4096,) * 128, 4, PLAIN),
+    ("64x1024", 16, (1024,) * 64, 27, PLAIN),
+    ("1x131072", 16, (131072,), 12, PLAIN),
+    ("64 uneven", 16, UNEVEN, 12, PLAIN),
 )
 
 
-def _arguments(heads: int, lengths: tuple[int, ...], layers: int) -> tuple[Any, ...]:
+def _arguments(heads: int, lengths: tuple[int, ...], layers: int, format: CacheFormat) -> tuple[Any, ...]:
     """Every layer has its own pages, so that none finds its rows in L2."""
     counts = -(-np.array(lengths) // PAGE_SIZE)
     used = np.arange(counts.max()) < counts[:, None]
     tables = np.zeros((layers, *used.shape), np.int32)
     tables[:, used] = np.random.default_rng(0).permutation(layers * used.sum()).reshape(layers, -1)
     q, pages = normal(len(lengths), heads, WIDTH), normal(int(layers * used.sum()), PAGE_SIZE, WIDTH, seed=1)
-    return q, pages, jax.device_put(list(tables)), jax.device_put(np.array(lengths, np.int32))
+    return q, jax.jit(format.pack)(pages), jax.device_put(list(tables)), jax.device_put(np.array(lengths, np.int32))
 
 
 @jax.jit
@@ -42,12 +45,12 @@ def _attend(q: jax.Array, pages: jax.Array, tables: list[jax.Array], lengths: ja
 
 
 def cases() -> Iterator[Case]:
-    for name, heads, lengths, layers in SHAPES:
+    for name, heads, lengths, layers, format in SHAPES:
         rows, queries = layers * sum(lengths), layers * len(lengths) * heads
         yield Case(
             f"mla_decode {name}, {heads} heads, {layers} calls",
             _attend,
-            partial(_arguments, heads, lengths, layers),
+            partial(_arguments, heads, lengths, layers, format),
             flops=2 * rows * heads * (WIDTH + LATENT),
-            bytes=2 * (rows * WIDTH + queries * (WIDTH + LATENT)),
+            bytes=rows * format.row_bytes + 2 * queries * (WIDTH + LATENT),
         )

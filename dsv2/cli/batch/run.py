@@ -125,7 +125,7 @@ def _describe_model(name: str, flags: Mapping[str, Any]) -> dict[str, Any]:
     """What `--resume` compares. Files count by their contents, since they may be moved, or replaced in place."""
     sources = {"model": name, "adapter": flags["adapter"]}
     described = {key: _digest(as_path(s)) if s and as_path(s).is_dir() else s for key, s in sources.items()}
-    described |= {flag: flags.get(flag) for flag in ("dtype", "quantize")}
+    described |= {flag: flags.get(flag) for flag in ("dtype", "quantize", "cache_dtype")}
     return described | {flag: flags[flag] and _digest(as_path(flags[flag])) for flag in ("tokenizer", "chat_template")}
 
 

@@ -29,6 +29,7 @@ def test_v2_lites_floors():
     assert read == 2 * (COMMON + 26 * 6 * EXPERT + HEAD) + 1024 * 31_104
     assert round(read / 1e9, 2) == 4.93
     assert decode_work(model, 64, 1024, 26 * 60)[1] - read == 2 * 26 * 54 * EXPERT + 63 * 1024 * 31_104
+    assert read - decode_work(model, 1, 1024, 26 * 6, "fp8")[1] == 1024 * 27 * (1152 - 656)
     assert prefill_work(model, 4096)[0] == 2 * (4096 * (COMMON + 26 * 6 * EXPERT) + HEAD) + 27 * 16 * 4096**2 * 320
 
 
@@ -75,7 +76,10 @@ def test_a_measured_route_table_is_accepted_by_load(capsys, tmp_path):
     [
         (["kernels", "softmax"], "no benchmark of 'softmax'"),
         (["model", "--model", "v9"], "the presets are"),
-        (["model", "--model", "v3"], "does not fit"),
+        (["model", "--model", "v3"], "Even with --quantize int4"),
+        (["model", "--cache-dtype", "int8"], "cache_dtype must be"),
+        (["serving", "--cache-dtype", "int8"], "cache_dtype must be"),
+        (["http", "--quantize", "int3"], "quantize must be"),
         (["routes", "--output", __file__], "--overwrite"),
     ],
 )

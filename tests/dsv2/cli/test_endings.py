@@ -8,7 +8,7 @@ import pytest
 
 import dsv2
 from dsv2.cli import main
-from tests.checkpoints import WITH_TOKENIZER
+from tests.checkpoints import CHECKPOINTS, WITH_TOKENIZER
 
 VERSION = [sys.executable, "-m", "dsv2", "--version"]
 
@@ -75,7 +75,7 @@ def test_doctor_takes_a_presets_name(capsys, monkeypatch):
 
     asked = []
     monkeypatch.setattr("os.environ", {})
-    monkeypatch.setattr("dsv2.report.model_calls", lambda model: asked.append(model.config) or [])
+    monkeypatch.setattr("dsv2.report.model_calls", lambda model, cache_dtype: asked.append(model.config) or [])
     monkeypatch.setattr(KernelReport, "to_dict", lambda _: {})
     for name, status in (("v2-lite", 0), ("v2-light", 2)):
         with pytest.raises(SystemExit) as exit:
@@ -83,3 +83,25 @@ def test_doctor_takes_a_presets_name(capsys, monkeypatch):
         assert exit.value.code == status
     out, err = capsys.readouterr()
     assert asked == [PRESETS["v2-lite"]] and json.loads(out)["devices"] and "The presets are v2-lite" in err
+
+
+def test_doctor_knows_the_formats_of_the_weights_and_the_cache(capsys, monkeypatch):
+    from dsv2.report import KernelReport
+
+    calls = []
+    monkeypatch.setattr("os.environ", {})
+    monkeypatch.setattr("dsv2.memory.host_free_bytes", lambda: 12 * 10**9)
+    monkeypatch.setattr("dsv2.report.report_on", lambda asked, device: calls.append(asked) or KernelReport(device, ()))
+
+    def doctor(*arguments):
+        with pytest.raises(SystemExit) as exit:
+            main(["doctor", "--model", *map(str, arguments)])
+        assert exit.value.code == 0
+        return capsys.readouterr().out
+
+    said = doctor("v2-lite", "--quantize", "int4", "--cache-dtype", "fp8")
+    assert "weights take 9.7 GB, and the cache 17,712 bytes a token. 12.0 GB are free: room for" in said
+    assert int(said.split("room for ")[1].split()[0].replace(",", "")) == pytest.approx(2.3e9 / 17_712, rel=0.03)
+    assert json.loads(doctor(CHECKPOINTS / "v3-fp8", "--cache-dtype", "fp8", "--json"))["memory"]["free"] == 12e9
+    operations = {operation.name: signature for operation, signature in calls[-1]}
+    assert operations["mla_decode"].cache_dtype == "fp8" and operations["experts"].formats[0].codes == "fp8"

@@ -150,6 +150,11 @@ def test_a_model_is_known_by_its_files_and_not_by_their_place(generate, tmp_path
     assert run.status == 2 and "made with model 'sha256:" in run.err
 
 
+def test_results_resume_only_with_the_same_cache_dtype(generate, tmp_path):
+    assert generate(PLAIN).status == 0 and "cache_dtype" not in results(tmp_path / "out")[0]["settings"]
+    assert "made with cache_dtype 'unset', not 'fp8'" in generate(PLAIN, "--resume", "--cache-dtype", "fp8").err
+
+
 def test_an_adapter_is_known_by_its_files(generate, tmp_path):
     assert generate(PLAIN, "--adapter", ADAPTERS / "patterns").status == 0
     moved = shutil.copytree(ADAPTERS / "patterns", tmp_path / "moved")

@@ -15,11 +15,12 @@ import pytest
 from dsv2 import LLM
 from dsv2.checkpoint import Checkpoint
 from dsv2.cli.generate import generate
+from dsv2.cli.session import Session
 from dsv2.cli.startup import start
 from dsv2.cli.terminal import show
 from dsv2.llm import Settings
 from dsv2.text import Tokenizer
-from tests.checkpoints import WITH_TOKENIZER
+from tests.checkpoints import CHECKPOINTS, WITH_TOKENIZER
 from tests.dsv2.server.tiny import tiny_llm
 from tests.models import logits_of
 
@@ -54,6 +55,7 @@ def test_text_goes_to_standard_output_and_the_report_to_standard_error(command):
         (["Hi", "--route", "fastest"], "route must be"),
         (["Hi", "--kernels", "no-such-kernel"], "no-such-kernel"),
         (["Hi", "--quantize", "int3"], "quantize must be"),
+        (["Hi", "--cache-dtype", "int8"], "cache_dtype must be"),
         (["Hi", "--min-p", "2"], "min_p must be"),
         (["Hi", "--logit-bias", "{7: 1}"], "--logit-bias takes JSON"),
         (["Hi", "--top-logprobs", "2"], "need --json"),
@@ -66,6 +68,23 @@ def test_a_refusal_is_short_and_comes_before_the_weights(command, monkeypatch, a
     run = command("generate", *arguments)
     assert (run.status, run.out) == (2, "")
     assert message in run.err and run.err.count("\n") == 1
+
+
+@pytest.mark.parametrize("arguments", [["chat"], ["serve", "--port", 0], ["perplexity", __file__]], ids=lambda a: a[0])
+def test_the_other_commands_pass_the_cache_dtype_on(command, monkeypatch, arguments):
+    monkeypatch.setattr("dsv2.cli.session.LLM", LLM)
+    run = command(*arguments, "--cache-dtype", "int8")
+    assert run.status == 2 and "cache_dtype must be" in run.err
+
+
+def test_a_command_keeps_block_fp8_weights_as_they_are():
+    def weight(llm):
+        return llm.model.layers[0].self_attn.o_proj.weight[...]
+
+    source = CHECKPOINTS / "v3-fp8"
+    kept, expanded = (Session({"model": source, "quantize": quantize}).load() for quantize in (None, "none"))
+    assert weight(kept).format.codes == "fp8"
+    assert isinstance(weight(expanded), jax.Array) and isinstance(weight(LLM(source)), jax.Array)
 
 
 def test_chat_refuses_what_plain_text_cannot_show(command):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import pytest
 
@@ -41,6 +43,19 @@ def test_a_fixed_size_is_kept_or_refused(monkeypatch):
     assert size(monkeypatch, 10**10, wanted=10**6, plan=PLAN.fixed_at(77)) == 77
     with pytest.raises(dsv2.Error, match="are free"):
         size(monkeypatch, 10**10, wanted=1, plan=PLAN.fixed_at(10**5))
+
+
+def test_a_refusal_names_settings_that_do_fit(monkeypatch):
+    small = page_bytes(PRESETS["v2-lite"], "bfloat16", cache_dtype="fp8")
+    plan, free = replace(PLAN, fp8_page_bytes=small), PLAN.workspace + sizing.SPARE_BYTES + 1000 * small
+    with pytest.raises(
+        dsv2.Error, match=r"would fit with --cache-dtype fp8.* 36,416 tokens is the most for --cache-tok"
+    ):
+        size(monkeypatch, free, wanted=1, plan=plan.fixed_at(1000))
+    assert size(monkeypatch, free, wanted=1, plan=replace(plan, page_bytes=small).fixed_at(1000)) == 1000
+    assert size(monkeypatch, free, wanted=1, plan=plan.fixed_at(36_416 // 64)) == 569
+    with pytest.raises(dsv2.Error, match=r"weights\. As it is, 36,416 tokens is the most\."):
+        size(monkeypatch, free, wanted=1001, prompt=64_001, plan=plan)
 
 
 def test_the_need_is_that_of_one_batch_and_not_of_all_the_requests():

@@ -59,6 +59,11 @@ def test_a_sparse_model_on_either_route(route):
 
 
 @pytest.mark.slow
+def test_on_eight_devices(v3):
+    check_steps(load("v3", mesh="tensor=4,expert=2"), *v3[1:])
+
+
+@pytest.mark.slow
 def test_an_exported_step(v3):
     model, tokens, want = v3
     cache = model.new_cache(2, 76, "fp8")
