@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 import jax
 from flax import nnx
@@ -15,8 +16,9 @@ from dsv2.model.cache import LayerPages, Pages
 from dsv2.model.capture import Recorder
 from dsv2.model.edits import Edits
 from dsv2.model.experts import MLP, MoE
-from dsv2.model.layers import Init, RMSNorm, project
+from dsv2.model.layers import Init, RMSNorm, has_foreign_module, project
 from dsv2.model.module import Module
+from dsv2.model.packing import is_tracing
 from dsv2.model.step import TokenLayout
 from dsv2.model.tap import ROUTER_NAMES, Tap, offered
 
@@ -71,6 +73,20 @@ def through_layers[Layout](
         x, layer_pages, top_k = layer(x, layout, layer_pages, top_k)
         written.append(layer_pages)
     return x, tuple(written)
+
+
+def traced_once_a_kind(layers: Iterable[DecoderLayer]) -> list[Callable[..., Output]]:
+    """The layers' calls, with nothing captured. While a program is traced, stock layers that are alike share a trace.
+
+    The `jit` is new each time, so it holds nothing from before a class was patched. A user's module is called as it is,
+    since it may change its own state.
+    """
+
+    def run(layer: DecoderLayer, x: Hidden, layout: TokenLayout, pages: LayerPages, top_k: Array | None) -> Output:
+        return layer(x, layout, pages, top_k, record=Recorder())
+
+    shared = jax.jit(run) if is_tracing() else run
+    return [partial(run if has_foreign_module(layer) else shared, layer) for layer in layers]
 
 
 def rematerialised(

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Int
 from dsv2.errors import Error
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Packing:
     real: Bool[Array, "batch length"]
@@ -66,6 +67,11 @@ def known(values: Any) -> np.ndarray | None:
     if values is None or any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
         return None
     return np.asarray(values)
+
+
+def is_tracing() -> bool:
+    """Whether operations are being recorded for a program, as under `jit`, and not run one by one."""
+    return isinstance(jax.lax.iota(jnp.int32, 1), jax.core.Tracer)
 
 
 def whole_number(value: Any, name: str) -> int:

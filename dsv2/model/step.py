@@ -70,16 +70,18 @@ class Step:
         return jnp.where(page < 0, -1, page * PAGE_SIZE + positions % PAGE_SIZE)
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Cells:
     """Where each token of a step lies in the caller's [batch, length], by which edits name it."""
 
     rows: Int[Array, " tokens"]
     columns: Int[Array, " tokens"]
-    batch: int
-    length: int | None  # None in generation, where sequences grow.
+    batch: int = field(metadata={"static": True})
+    length: int | None = field(metadata={"static": True})  # None in generation, where sequences grow.
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class TokenLayout:
     """What every layer needs to know about each row of a step, worked out once."""

@@ -1,6 +1,6 @@
 """The model: embeddings, layers of attention and experts, and the output head."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
@@ -18,13 +19,14 @@ from dsv2.errors import Error
 from dsv2.model.batch import Batch
 from dsv2.model.cache import PAGE_SIZE, Cache, Pages, empty_pages, row_major
 from dsv2.model.capture import Recorder
-from dsv2.model.decoder import DecoderLayer, Hidden, rematerialised, through_layers
+from dsv2.model.decoder import DecoderLayer, Hidden, rematerialised, through_layers, traced_once_a_kind
 from dsv2.model.display import model_html
 from dsv2.model.edits import Edit, Edits
 from dsv2.model.layers import Embedding, Init, Linear, RMSNorm, has_foreign_module, is_stock, project
+from dsv2.model.looping import ENDED, Draw, decode_loop
 from dsv2.model.losses import LossTerms, imbalance, is_balanced, token_logprobs, token_weights
 from dsv2.model.module import Module
-from dsv2.model.packing import Packing, check_range, integers, whole_number
+from dsv2.model.packing import Packing, check_range, integers, is_tracing, known, whole_number
 from dsv2.model.planning import plan_prefill, route_for
 from dsv2.model.sharding import COLUMN_PARALLEL, by_sequence, check_mesh, gathered, parse_mesh, placement, replicate
 from dsv2.model.step import DECODE, Cells, Plan, Step, TokenLayout
@@ -169,7 +171,7 @@ class Model(Module):
             raise Error(f"a length of {length} tokens is more than this model's context of {limit}")
         count, where = batch * -(-length // PAGE_SIZE), placement(self.mesh)
         table = jnp.arange(count, dtype=jnp.int32, device=where).reshape(batch, -1)
-        return Cache(new_pages(self, count, cache_dtype), table, jnp.zeros(batch, jnp.int32, device=where), length)
+        return Cache(new_pages(self, count, cache_dtype), table, _no_lengths(batch, where), length)
 
     def prefill(self, tokens: ArrayLike, lengths: ArrayLike, cache: Cache) -> tuple[Float[Array, "batch vocab"], Cache]:
         """Appends the first `lengths[b]` of `tokens[b]` to each sequence, and gives the logits after the last."""
@@ -180,7 +182,8 @@ class Model(Module):
             raise Error(f"there are {len(lengths)} lengths for {batch} sequences of tokens")
         check_range(lengths, "lengths", 0, length)
         _check_cache(cache, batch)
-        chunk = min(batch * cache.capacity, max(batch * length, 4096), MAX_CONTEXT_CHUNK)
+        empty = is_tracing() and (held := known(cache.lengths)) is not None and not held.any()
+        chunk = 0 if empty else min(batch * cache.capacity, max(batch * length, 4096), MAX_CONTEXT_CHUNK)
         plan = plan_prefill(
             self, batch=batch, query_bucket=length, context_chunk=chunk, query_len=length, sequence_len=cache.capacity
         )
@@ -199,10 +202,26 @@ class Model(Module):
         """Appends one token to each sequence, and gives the logits after it."""
         tokens = gathered(self.mesh, integers(tokens, "tokens", ("batch",)))
         _check_cache(cache, len(tokens))
-        known = self._known(tokens[:, None], True)
-        step, cache = _append(cache, jnp.ones_like(tokens), known, DECODE)
-        hidden, pages = forward(self, tokens * known, step, cache.pages)
-        return self._next_logits(hidden, step), replace(cache, pages=pages)
+        return self._decode(tokens, jnp.ones_like(tokens, bool), cache)
+
+    def decode_steps(
+        self,
+        tokens: ArrayLike,
+        cache: Cache,
+        steps: int,
+        draw: Draw | None = None,
+        stop_tokens: ArrayLike | Collection[int] = (),
+    ) -> tuple[Int[Array, "batch steps"], Cache]:
+        """Appends `tokens` and draws the next ones, `steps` times over, without leaving the device.
+
+        `draw(logits, positions)` gives an id for each sequence; by default, the likeliest. The last ones drawn are not
+        appended: pass them to the next call. A sequence ends at a stop token, at a full cache, or at logits that are
+        not finite. From then on it draws -1 and is left as it is, also in a call given that stop token or -1.
+        """
+        tokens = gathered(self.mesh, integers(tokens, "tokens", ("batch",)))
+        _check_cache(cache, len(tokens))
+        check_range(tokens, "token ids", ENDED, self.config.vocab_size - 1)
+        return decode_loop(self._decode, tokens, cache, steps, draw, stop_tokens)
 
     def prefill_route(self, batch: int, length: int) -> RouteChoice:
         """The route that `model(tokens)` takes here for tokens of that shape, and the reason."""
@@ -214,10 +233,18 @@ class Model(Module):
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(f"Model({self.config.model_type}, {self.dtype}, {len(self.layers)} layers)")
 
+    def _decode(
+        self, tokens: Int[Array, " batch"], running: Bool[Array, " batch"], cache: Cache
+    ) -> tuple[Float[Array, "batch vocab"], Cache]:
+        valid = self._known(tokens[:, None], running[:, None])
+        step, cache = _append(cache, running.astype(jnp.int32), valid, DECODE)
+        hidden, pages = forward(self, tokens * (valid & running), step, cache.pages)
+        return self._next_logits(hidden, step), replace(cache, pages=pages)
+
     def _next_logits(self, last: Float[Array, "batch hidden"], step: Step) -> Float[Array, "batch vocab"]:
         return jnp.where(step.query_lens[:, None] > 0, head(self, last), jnp.nan)
 
-    def _known(self, tokens: Int[Array, "batch length"], real: Array | bool) -> Bool[Array, " batch"]:
+    def _known(self, tokens: Int[Array, "batch length"], real: Array) -> Bool[Array, " batch"]:
         """The sequences whose ids are all in the vocabulary. Another's NaN rows would spread to its neighbours."""
         ids = jnp.where(real, tokens, 0)
         check_range(ids, "token ids", 0, self.config.vocab_size - 1)
@@ -275,6 +302,14 @@ def _read(model: Model, batch: Batch, record: Recorder, remat: bool) -> Hidden:
     return _run_layers(model, x, layout, cache.pages, record, remat)[0]
 
 
+def _no_lengths(batch: int, where: NamedSharding | None) -> Int[Array, " batch"]:
+    """Known even under `jit`, so that a prefill in the same program can leave out attention to cached tokens."""
+    if where is not None or not jax.sharding.get_abstract_mesh().empty:
+        return jnp.zeros(batch, jnp.int32, device=where)
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(np.zeros(batch, np.int32))
+
+
 def _check_cache(cache: Cache, batch: int) -> None:
     if not isinstance(cache, Cache):
         raise Error(f"cache must come from model.new_cache(batch, length), and is {type(cache).__name__}")
@@ -282,9 +317,9 @@ def _check_cache(cache: Cache, batch: int) -> None:
         raise Error(f"the cache holds {len(cache.lengths)} sequences, but tokens has {batch}")
 
 
-def _append(cache: Cache, new: Int[Array, " batch"], known: Bool[Array, " batch"], plan: Plan) -> tuple[Step, Cache]:
+def _append(cache: Cache, new: Int[Array, " batch"], valid: Bool[Array, " batch"], plan: Plan) -> tuple[Step, Cache]:
     """The step that adds `new` tokens to each sequence, and the cache with the lengths that it leaves."""
-    lengths = jnp.where(known, cache.lengths + new, cache.capacity + 1)
+    lengths = jnp.where(valid, cache.lengths + new, cache.capacity + 1)
     check_range(lengths, "the sequences' lengths in this cache", 0, cache.capacity)
     # A compiled step cannot raise: a sequence too long or with an unknown id is left out for good, with NaN logits.
     fits = lengths <= cache.capacity
@@ -320,7 +355,11 @@ def _append_rows(
     model: Model, tokens: Int[Array, " tokens"], layout: TokenLayout, pages: Pages, record: Recorder
 ) -> tuple[Hidden, Pages]:
     cells = Cells(layout.sequences, layout.positions, len(layout.step.query_lens), None)
-    x, pages = _run_layers(model, model.embed_tokens(tokens), replace(layout, cells=cells), pages, record, remat=False)
+    x, layout = model.embed_tokens(tokens), replace(layout, cells=cells)
+    if record.seen:
+        x, pages = _run_layers(model, x, layout, pages, record, remat=False)
+    else:
+        x, pages = through_layers(traced_once_a_kind(model.layers), x, layout, pages)
     return x, row_major(pages, model.mesh)
 
 
