@@ -54,16 +54,23 @@ class QuantisedWeight(nnx.Variable):
 
 
 class Linear(Module):
-    """x ↦ x·weightᵀ, with `weight` stored [out, in] as checkpoints store it."""
+    """x ↦ x·weightᵀ, in `out_dtype` if that is given. `weight` is stored [out, in], as checkpoints store it."""
 
-    def __init__(self, in_features: int, out_features: int, init: Init, spec: PartitionSpec = REPLICATED) -> None:
-        self.in_features, self.out_features = in_features, out_features
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        init: Init,
+        spec: PartitionSpec = REPLICATED,
+        out_dtype: DTypeLike | None = None,
+    ) -> None:
+        self.in_features, self.out_features, self.out_dtype = in_features, out_features, out_dtype
         self.mesh, self.spec = init.mesh, spec
         self.weight = init.normal((out_features, in_features), spec)
 
     def __call__(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
         rows = x.reshape(-1, self.in_features).astype(self.weight.dtype)
-        [y] = _fused(rows, [self])
+        [y] = _fused(rows, [self], dtype=self.out_dtype)
         return y.reshape(*x.shape[:-1], self.out_features)
 
 

@@ -75,7 +75,7 @@ class Model(Module):
         self.embed_tokens = Embedding(hidden, vocabulary, init, std=None if tied else 1.0)
         self.layers = nnx.List([DecoderLayer(config, layer, init) for layer in range(config.num_hidden_layers)])
         self.norm = RMSNorm(hidden, config.rms_norm_eps, init)
-        self.lm_head = nnx.data(None if tied else Linear(hidden, vocabulary, init, COLUMN_PARALLEL))
+        self.lm_head = nnx.data(None if tied else Linear(hidden, vocabulary, init, COLUMN_PARALLEL, "float32"))
 
     def __call__(
         self, tokens: ArrayLike | None = None, mask: ArrayLike | None = None, **options: Unpack[_CallOptions]

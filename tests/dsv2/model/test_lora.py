@@ -4,6 +4,7 @@ import pytest
 from flax import nnx
 
 import dsv2
+from dsv2.model import head
 from dsv2.model.lora import LoRAExperts, Update, attach, updates_of
 from tests.checkpoints import CHECKPOINTS, LLAMA, expected
 from tests.models import assert_logits, load, loss
@@ -107,3 +108,15 @@ def test_a_new_adapter_does_not_round_a_float32_router():
     before = call(mixture)
     dsv2.add_lora(model, "gate", rngs=nnx.Rngs(0))
     np.testing.assert_array_equal(call(mixture), before)
+
+
+@pytest.mark.parametrize("kind", ["add_lora", "nnx.LoRA"])
+def test_a_new_adapter_on_a_bfloat16_head_does_not_round_the_logits(kind):
+    model = dsv2.load(CHECKPOINTS / "v2", dtype="bfloat16")
+    hidden = np.random.default_rng(0).standard_normal((4, 40)).astype(model.dtype)
+    before, base = head(model, hidden), model.lm_head
+    if kind == "add_lora":
+        dsv2.add_lora(model, "lm_head", rngs=nnx.Rngs(0))
+    else:
+        model.lm_head = nnx.LoRA(base.in_features, 2, base.out_features, base_module=base, rngs=nnx.Rngs(0))
+    np.testing.assert_allclose(head(model, hidden), before, rtol=0, atol=1e-5)
