@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from dsv2.checkpoint.parameters import WEIGHT_DTYPES, modules, parameters
+from dsv2.checkpoint.parameters import WEIGHT_DTYPES, parameters
 from dsv2.config.fields import Fields
 from dsv2.errors import Error
 from dsv2.model import Model
 from dsv2.model.layers import Linear
 from dsv2.model.lora import LowRank, Update, attach, projection_shapes
+from dsv2.model.module import modules
 from dsv2.model.sharding import placement
 
 _KINDS = {"LoRAParam": nnx.LoRAParam, "Param": nnx.Param}

@@ -11,14 +11,31 @@ from dsv2.model.lora import Update
 
 
 def side_by_side(parts: Sequence[Update | None], outputs: int) -> Update:
-    """One adapter for projections of one input whose `outputs` are concatenated. Their ranks add up."""
+    """One adapter for projections of one input whose `outputs` are concatenated.
+
+    Their ranks add up, unless they have one first factor, as after `cut_outputs`.
+    """
     present = {place: part for place, part in enumerate(parts) if part is not None}
-    scale = _common_scale(list(present.values()))
+    scale, firsts = _common_scale(list(present.values())), [part.a for part in present.values()]
     rows = [
         _padded(part.b * (part.scale / scale), place * outputs, (len(parts) - 1 - place) * outputs)
         for place, part in present.items()
     ]
-    return Update(np.concatenate([part.a for part in present.values()], -1), np.concatenate(rows, -2), scale)
+    if all(np.array_equal(a, firsts[0]) for a in firsts):
+        return Update(firsts[0], sum(rows), scale)
+    return Update(np.concatenate(firsts, -1), np.concatenate(rows, -2), scale)
+
+
+def halves(update: Update) -> list[Update | None]:
+    """Undoes `side_by_side` of two stacks, by the zeros that it leaves. Where there are none, both get every rank."""
+    left, right = cut_outputs(update, 2)
+    in_left, in_right = (np.flatnonzero(half.b.any((0, -1))) for half in (left, right))
+    if not (in_left.size or in_right.size) or in_left.max(initial=-1) >= in_right.min(initial=update.rank):
+        return [left, right]
+    cut = in_left[-1] + 1 if in_left.size else in_right[0]
+    spans = (left, slice(cut)), (right, slice(cut, None))
+    parts = (Update(half.a[..., span], half.b[:, span], half.scale) for half, span in spans)
+    return [part if part.rank else None for part in parts]
 
 
 def cut_outputs(update: Update, parts: int) -> list[Update]:

@@ -1,23 +1,20 @@
-"""A model's parameters and modules by dotted path, as in `layers.0.self_attn.o_proj.weight`."""
+"""A model's parameters by dotted path, as in `layers.0.self_attn.o_proj.weight`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from flax import nnx
 
 from dsv2.model.layers import QuantisedWeight
 from dsv2.model.lora import unwrapped
+from dsv2.model.module import dotted, modules
 from dsv2_kernels.quantised import Quantised
 
 WEIGHT_DTYPES = ("bfloat16", "float16", "float32")
 
 
 def parameters(model: nnx.Module) -> dict[str, nnx.Variable]:
-    return {_dotted(path): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)}
-
-
-def modules(model: nnx.Module) -> dict[str, nnx.Module]:
-    return {_dotted(path): node for path, node in nnx.iter_graph(model) if path and isinstance(node, nnx.Module)}
+    return {dotted(path): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)}
 
 
 def weights_of(model: nnx.Module) -> dict[str, Any]:
@@ -33,10 +30,6 @@ def set_weights(model: nnx.Module, weights: Mapping[str, Any]) -> None:
             setattr(owners[owner], name, QuantisedWeight(weights[path]))
         else:
             parameter.set_raw_value(weights[path])
-
-
-def _dotted(path: Iterable[Any]) -> str:
-    return ".".join(map(str, path))
 
 
 def is_router(path: str) -> bool:

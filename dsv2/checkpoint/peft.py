@@ -19,8 +19,8 @@ import numpy as np
 from dsv2.checkpoint import llama
 from dsv2.checkpoint.adapters import unfrozen
 from dsv2.checkpoint.export_folder import Tensors, to_host, write_export
-from dsv2.checkpoint.factors import cut_outputs, rewrite_for_llama, side_by_side, stacked
-from dsv2.checkpoint.parameters import modules, parameters, weights_of
+from dsv2.checkpoint.factors import halves, rewrite_for_llama, side_by_side, stacked
+from dsv2.checkpoint.parameters import parameters, weights_of
 from dsv2.checkpoint.peft_config import PeftConfig, write_peft_config
 from dsv2.checkpoint.shards import FLOATS, StoredTensor, read_header
 from dsv2.checkpoint.sources import ADAPTER_CONFIG, Source, open_source, some_of
@@ -30,6 +30,7 @@ from dsv2.errors import Error
 from dsv2.files import Location, read_json
 from dsv2.model import Model
 from dsv2.model.lora import Frozen, Update, attach, check_free, projection_shapes, updates_of
+from dsv2.model.module import modules
 from dsv2.model.sharding import COLUMN_PARALLEL, placement
 from dsv2_kernels.quantised import unpacked
 
@@ -128,8 +129,8 @@ class PeftAdapter:
         count, width, hidden = config.n_routed_experts, config.moe_intermediate_size, config.hidden_size
         if (pair[0].shape[1:], pair[1].shape[:1]) == ((width,), (hidden,)):
             return {f"{experts}.down_proj": self._update(f"{experts}.down_proj", pair, (count, hidden, width))}
-        gate, up = cut_outputs(self._update(f"{experts}.gate_up_proj", pair, (count, 2 * width, hidden)), 2)
-        return {f"{experts}.gate_proj": gate, f"{experts}.up_proj": up}
+        both = halves(self._update(f"{experts}.gate_up_proj", pair, (count, 2 * width, hidden)))
+        return {f"{experts}.{name}_proj": half for name, half in zip(("gate", "up"), both, strict=True) if half}
 
     def _update(self, path: str, pair: Pair, shape: tuple[int, ...]) -> Update:
         (*experts, outputs, inputs), (rank, scale) = shape, self.config.rank_and_scale(_their_name(path))
@@ -204,8 +205,8 @@ def _with_experts_fused(updates: Mapping[str, Update], config: Config) -> dict[s
     for path, update in updates.items():
         experts, _, name = path.rpartition(".")
         if update.a.ndim == 3 and name != "down_proj":
-            halves = [updates.get(f"{experts}.{half}_proj") for half in ("gate", "up")]
-            fused[f"{experts}.gate_up_proj"] = side_by_side(halves, config.moe_intermediate_size)
+            both = [updates.get(f"{experts}.{half}_proj") for half in ("gate", "up")]
+            fused[f"{experts}.gate_up_proj"] = side_by_side(both, config.moe_intermediate_size)
         else:
             fused[path] = update
     return fused

@@ -8,12 +8,13 @@ import numpy as np
 
 from dsv2.checkpoint.adapters import attach_adapters, describe_adapters
 from dsv2.checkpoint.formats import arrays_of, quantised_shape
-from dsv2.checkpoint.parameters import WEIGHT_DTYPES, modules, weights_of
+from dsv2.checkpoint.parameters import WEIGHT_DTYPES, weights_of
 from dsv2.checkpoint.sources import some_of
 from dsv2.config import Config, IndexerConfig
 from dsv2.config.fields import Fields
 from dsv2.errors import Error
 from dsv2.model import Model, abstract_model
+from dsv2.model.module import modules
 from dsv2_kernels import RouterRule
 from dsv2_kernels.quantised import Quantised
 

@@ -17,7 +17,7 @@ from dsv2.errors import Error
 from dsv2.model.edits import Edit
 from dsv2.model.experts import Experts
 from dsv2.model.layers import Linear
-from dsv2.model.module import Module
+from dsv2.model.module import Module, modules
 from dsv2.model.packing import whole_number
 from dsv2.model.sharding import REPLICATED, placement
 from dsv2.model.transformer import Model, abstract_model
@@ -129,7 +129,7 @@ def add_lora(
 def projection_shapes(model: Model) -> dict[str, tuple[int, ...]]:
     """Each projection by the path that it has without adapters: [out, in], or [experts, out, in]."""
     shapes: dict[str, tuple[int, ...]] = {}
-    for path, module in _modules(model).items():
+    for path, module in modules(model).items():
         if isinstance(module, Linear):
             shapes[unwrapped(path)] = module.out_features, module.in_features
         elif isinstance(module, Experts):
@@ -145,7 +145,7 @@ def updates_of(model: Model) -> dict[str, Update]:
     """The model's adapters by their projections' paths, `nnx.LoRA`s among them."""
     return {
         path: module.update if isinstance(module, LowRank) else Update(module.lora_a[...], module.lora_b[...], 1.0)
-        for path, module in _modules(model).items()
+        for path, module in modules(model).items()
         if isinstance(module, LowRank | nnx.LoRA)
     }
 
@@ -153,37 +153,37 @@ def updates_of(model: Model) -> dict[str, Update]:
 def attach(model: Model, updates: Mapping[str, Update]) -> None:
     """Wraps these projections. The first adapters that a model gets freeze it. A refusal leaves it as it was."""
     check_free(model, updates)
-    modules = _modules(model)
-    if updates and not any(isinstance(module, LowRank) for module in modules.values()):
-        _freeze(modules.values())
+    found = modules(model)
+    if updates and not any(isinstance(module, LowRank) for module in found.values()):
+        _freeze([model, *found.values()])
     for path, update in updates.items():
         owner, _, name = path.rpartition(".")
         update = _placed(update, model)
-        if isinstance(base := modules.get(path), Linear):
+        if isinstance(base := found.get(path), Linear):
             variable = Frozen if _is_untrainable(model, path) else nnx.LoRAParam
-            setattr(modules.get(owner, model), name, LoRALinear(base, update, variable))
+            setattr(found.get(owner, model), name, LoRALinear(base, update, variable))
             continue
-        if isinstance(experts := modules[owner], Experts):
-            modules[owner] = modules[owner.removesuffix(".experts")].experts = LoRAExperts(experts)
-        setattr(modules[owner], name, LowRank(update))
+        if isinstance(experts := found[owner], Experts):
+            found[owner] = found[owner.removesuffix(".experts")].experts = LoRAExperts(experts)
+        setattr(found[owner], name, LowRank(update))
 
 
 def check_free(model: Model, paths: Iterable[str]) -> None:
     """Refuses a path that holds anything but one of the model's own projections, with no adapter yet."""
-    modules = _modules(model)
+    found = modules(model)
     for path in paths:
         owner, _, name = path.rpartition(".")
-        is_stack = name in STACKS and isinstance(modules.get(owner), Experts | LoRAExperts)
-        if isinstance(modules.get(path), LowRank | nnx.LoRA):
+        is_stack = name in STACKS and isinstance(found.get(owner), Experts | LoRAExperts)
+        if isinstance(found.get(path), LowRank | nnx.LoRA):
             raise Error(f"{path} already has an adapter. To merge it, save the model with format='safetensors'.")
-        if not (is_stack or isinstance(modules.get(path), Linear)):
+        if not (is_stack or isinstance(found.get(path), Linear)):
             raise Error(f"{path} cannot take an adapter: it is not one of the model's own projections.")
 
 
-def _freeze(modules: Collection[nnx.Module]) -> None:
+def _freeze(owners: Collection[nnx.Module]) -> None:
     """Edits are left as they are: they belong to the caller, who may have given them to other models too."""
-    in_edits = {id(node) for edit in modules if isinstance(edit, Edit) for _, node in nnx.iter_graph(edit)}
-    for module in modules:
+    in_edits = {id(node) for edit in owners if isinstance(edit, Edit) for _, node in nnx.iter_graph(edit)}
+    for module in owners:
         for name, value in list(vars(module).items()):
             if type(value) is nnx.Param and not isinstance(module, nnx.LoRA) and id(module) not in in_edits:
                 setattr(module, name, Frozen(value.get_raw_value()))
@@ -194,7 +194,7 @@ def _targeted(model: Model, targets: str | Iterable[str]) -> dict[str, tuple[int
     if not names or not all(isinstance(name, str) for name in names):
         raise Error(f"targets must name projections, as ['q_proj', 'o_proj'] does, and is {targets!r}.")
     # A projection that a user has replaced still counts, so that it is refused and not passed over.
-    present, usual = _modules(model), projection_shapes(abstract_model(model.config, model.dtype))
+    present, usual = modules(model), projection_shapes(abstract_model(model.config, model.dtype))
     shapes = projection_shapes(model)
     shapes |= {path: shape for path, shape in usual.items() if path in present and path not in shapes}
     # The indexer only selects, so no gradient would reach an adapter there.
@@ -221,7 +221,3 @@ def _placed(update: Update, model: Model) -> Update:
     if isinstance(update.a, jax.ShapeDtypeStruct):
         return Update(update.a.update(sharding=sharding), update.b.update(sharding=sharding), update.scale)
     return Update(jax.device_put(update.a, sharding), jax.device_put(update.b, sharding), update.scale)
-
-
-def _modules(model: Model) -> dict[str, Any]:
-    return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)}

@@ -67,3 +67,12 @@ def _reader(attributes: frozenset[str], is_data: Any, state: Any) -> _Reader:
     data = {name for name in own if is_data.get(name)}
     fields = _Fields((*sorted(data), *sorted(own - data)), len(data), is_data, state)
     return fields, itemgetter(*fields.names, _STATE, _IS_DATA), fields.children, len(attributes)
+
+
+def modules(model: nnx.Module) -> dict[str, Any]:
+    """Every module inside this one by its dotted path, as in `layers.0.self_attn.o_proj`."""
+    return {dotted(path): node for path, node in nnx.iter_graph(model) if path and isinstance(node, nnx.Module)}
+
+
+def dotted(path: Iterable[Any]) -> str:
+    return ".".join(map(str, path))

@@ -10,7 +10,7 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import dsv2
-from dsv2.model.lora import updates_of
+from dsv2.model.lora import Update, attach, updates_of
 from tests.checkpoints import ADAPTERS, CHECKPOINTS, LLAMA
 from tests.dsv2.checkpoint.weights import bits, codes_of
 from tests.models import assert_logits, logits_of
@@ -75,11 +75,26 @@ def test_we_write_the_tensors_that_peft_wrote(tmp_path):
 def test_an_exported_adapter_reads_back(name, tmp_path):
     dsv2.save(model := adapted(name), tmp_path, format="peft")
     if name == "all-linear":
-        assert load_file(tmp_path / WEIGHTS).keys() == load_file(ADAPTERS / name / WEIGHTS).keys()
+        np.testing.assert_equal(load_file(tmp_path / WEIGHTS), load_file(ADAPTERS / name / WEIGHTS))
     before, after = added(model), added(adapted(name, tmp_path))
     assert before.keys() == after.keys()
     for path in before:
         np.testing.assert_allclose(after[path], before[path], rtol=0, atol=1e-6, err_msg=path)
+
+
+@pytest.mark.parametrize("ranks", [{"gate": 2, "up": 2}, {"gate": 1, "up": 3}, {"gate": 2}, {"up": 2}], ids=str)
+def test_experts_adapters_come_back_at_their_own_ranks(ranks, tmp_path):
+    model, rng = dsv2.load(BASES["patterns"], dtype="float32"), np.random.default_rng(0)
+    for name, rank in ranks.items():
+        a, b = (rng.standard_normal(shape, np.float32) for shape in ((8, 40, rank), (8, rank, 12)))
+        attach(model, {f"layers.1.mlp.experts.{name}_proj": Update(a, b, 4 / rank)})
+    dsv2.save(model, tmp_path, format="peft")
+    restored = adapted("patterns", tmp_path)
+    assert {path: update.rank for path, update in updates_of(restored).items()} == {
+        f"layers.1.mlp.experts.{name}_proj": rank for name, rank in ranks.items()
+    }
+    for path, before in added(model).items():
+        np.testing.assert_allclose(added(restored)[path], before, rtol=0, atol=1e-5)
 
 
 def test_an_adapter_for_the_rewritten_llama_says_so_and_reads_back(tmp_path):
