@@ -1,5 +1,6 @@
 """Chooses the order of the work and starts the kernel."""
 
+import functools
 from typing import Any
 
 import jax
@@ -28,7 +29,17 @@ def attend(target: Target, signature: Signature, q: Queries, k: Keys, v: Values,
     most = min(16, max(1, 2.5 * sms * TILE * len(spans.key_lens) / len(k)))
     head_group = max(size for size in range(1, int(most) + 1) if heads % size == 0)
     plan = Plan(signature, tiles, heads, head_group, min(sms, tiles * heads), target.interpret)
-    return _launch(plan, q, k, v, spans, mask)
+    if target.interpret or not jax.sharding.get_abstract_mesh().empty:
+        return _launch(plan, q, k, v, spans, mask)
+    arrays, tree = jax.tree.flatten((q, k, v, spans, mask))
+    return _lowered(plan, tree, *(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)).call(*arrays)
+
+
+@functools.lru_cache(maxsize=256)
+def _lowered(plan: Plan, tree: Any, *arrays: jax.ShapeDtypeStruct) -> jax.export.Exported:
+    """Lowering the kernel takes longer than all the rest of a layer, and JAX would repeat it for every program."""
+    flat = jax.jit(lambda *arrays: _launch(plan, *tree.unflatten(arrays)))
+    return jax.export.export(flat, platforms=["cuda"])(*arrays)
 
 
 @jax.jit(static_argnums=0)  # So that a model's layers share one trace and one lowering.
