@@ -2,12 +2,18 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 from dsv2.engine.scheduler import Batch, Chunk, Kind, Limits
 from dsv2.model import DECODE, Model, Plan, PrefillPlan, plan_prefill
 
 WORKSPACE_BYTES = 2 << 30  # What the activations of a prefill step may take, if memory is not short.
 BURST = 8  # The most decode steps between one upload and the next.
+
+# An accelerator's sizes.
+DECODE_ROWS = (1, 8, 16, 32, 64, 128, 256)
+PREFILL_TOKENS = (256, 1024, 4096, 8192, 16384)
+UNCACHED_TOKENS = (512, 1536, 2048, 3072, 6144, 12288)  # Further ones, for the commonest and cheapest kind of program.
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,7 @@ class Shape:
 class Buckets:
     decode: tuple[int, ...]
     prefill: tuple[int, ...]
+    uncached: tuple[int, ...]  # The sizes of a prefill with no cached context, which include the others.
     prefill_rows: int
     context_chunk: int  # The fewest cached rows worth expanding at a time.
     padding_budget: int  # Rows of padding that take about as long as compiling one more shape.
@@ -52,15 +59,17 @@ class Buckets:
 
     @classmethod
     def choose(cls, model: Model, on_cpu: bool, free: int, max_batch: int | None, step_tokens: int | None) -> "Buckets":
-        """A CPU pays for every row of padding. An accelerator, while it waits for the weights, pays for hardly any."""
-        decode, prefill = ((1, 4, 16), (64, 256)) if on_cpu else ((1, 8, 64, 256), (256, 1024, 4096, 8192, 16384))
+        """A CPU has few sizes, since its models are small and compiling is much of their time."""
+        decode, prefill = ((1, 4, 16), (64, 256)) if on_cpu else (DECODE_ROWS, PREFILL_TOKENS)
         affordable = [size for size in prefill if size * activation_bytes(model) <= min(WORKSPACE_BYTES, free // 2)]
         max_batch, step_tokens = max_batch or decode[-1], step_tokens or max(affordable, default=prefill[0])
         # The masked route's mask grows with the number of rows, and four is the most that always fits.
         rows = 4 if model.config.indexer else 8 if on_cpu else 32
+        uncached = prefill if on_cpu else sorted(prefill + UNCACHED_TOKENS)
         return cls(
             decode=(*(size for size in decode if size < max_batch), max_batch),
             prefill=(*(size for size in prefill if size < step_tokens), step_tokens),
+            uncached=(*(size for size in uncached if size < step_tokens), step_tokens),
             prefill_rows=min(rows, max_batch),
             context_chunk=min(512 if on_cpu else 4096, 4 * step_tokens),
             padding_budget=2_000 if on_cpu else 2_000_000,
@@ -100,7 +109,7 @@ class Buckets:
         total = sum(chunk.count for chunk in chunks)
         return self._prefill_shape(
             model,
-            tokens=next(size for size in self.prefill if size >= total),
+            total=total,
             requests=len(chunks),
             query_len=max(chunk.count for chunk in chunks),
             sequence_len=max(chunk.start + chunk.count for chunk in chunks),
@@ -114,7 +123,7 @@ class Buckets:
         if indexer := model.config.indexer:
             edges |= {edge + past for edge in (indexer.topk, *(2**i for i in range(24))) for past in (0, 1)}
         lengths = sorted(length for length in edges if length <= context)
-        for smaller, tokens in zip((0, *self.prefill), self.prefill, strict=False):
+        for smaller, tokens in pairwise((0, *self.uncached)):
             if smaller >= context * self.prefill_rows:
                 break
             for query_len in sorted({min(length, tokens) for length in lengths}):
@@ -125,8 +134,9 @@ class Buckets:
                     yield self._prefill_shape(model, tokens, 2, query_len, sequence_len, True)
 
     def _prefill_shape(
-        self, model: Model, tokens: int, requests: int, query_len: int, sequence_len: int, cached: bool
+        self, model: Model, total: int, requests: int, query_len: int, sequence_len: int, cached: bool
     ) -> Shape:
+        tokens = next(size for size in (self.prefill if cached else self.uncached) if size >= total)
         # One long prompt by itself is worth its own program: that is the only call that cuDNN can serve.
         rows = 1 if requests == 1 and not cached and tokens >= 4096 else self.prefill_rows
         chunk = max(self.context_chunk, tokens) if cached else 0
