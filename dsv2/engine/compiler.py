@@ -2,11 +2,14 @@
 
 import os
 from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+from jax.stages import Compiled
 
 from dsv2_platforms.store import cache_folder
 
@@ -24,6 +27,23 @@ def compiler_options(platform: str, *, graph: bool = True) -> dict[str, str | bo
     # A CUDA graph saves every launch's overhead, but has to be patched whenever a buffer's address changes.
     options |= {"xla_gpu_graph_min_graph_size": 1} if graph else {"xla_gpu_enable_command_buffer": ""}
     return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
+
+
+def loaded_apart(programs: list[Compiled], device: jax.Device) -> list[Compiled]:
+    """The same programs, with each repeat loaded anew, which takes a few milliseconds.
+
+    A loaded program has one CUDA graph. Layers that shared it would patch it for their own weights at every call.
+    """
+
+    def again(program: Compiled) -> Compiled:
+        try:
+            code, arguments, results = serialised(program)
+            return deserialize_and_load(code, arguments, results, device.client, [device])
+        except Exception:  # JAX has no one error for what it cannot serialise, such as a user's callback.
+            return program
+
+    serialised = cache(serialize)
+    return [again(program) if program in programs[:index] else program for index, program in enumerate(programs)]
 
 
 def use_persistent_cache() -> None:

@@ -1,7 +1,7 @@
 """Compiling a step: as one program, or as a chain of stages in which layers that are alike share a program.
 
-A chain compiles in the time of a few layers, whatever the depth, and costs a dispatch for each layer. Only an
-accelerator's decode step is short enough for that to matter.
+A chain compiles in the time of a few layers, whatever the depth, and costs a dispatch for each layer. An accelerator's
+decode step is too short for that. A GPU's short prefill is not, if each dispatch is a single launch.
 """
 
 import os
@@ -16,13 +16,15 @@ from jax.sharding import Mesh, Sharding
 from jax.stages import Compiled, Traced
 
 from dsv2.engine import logprobs, sampler
-from dsv2.engine.compiler import compiler_options
+from dsv2.engine.compiler import compiler_options, loaded_apart
 from dsv2.engine.inputs import Sampled
 from dsv2.engine.scheduler import Kind
 from dsv2.engine.shapes import Shape
 from dsv2.engine.step import apply_layer, compute_logits, embed, sample_tokens
 from dsv2.model import Pages
 from dsv2.model.transformer import through_layers
+
+GRAPH_TOKENS = 1024  # A longer prefill keeps the device busy while even a slow host launches kernels one by one.
 
 type Weights = list[jax.Array]  # The model's leaves.
 type Stage = Callable[..., Any]
@@ -46,12 +48,17 @@ def runs_as_one_program(shape: Shape, platform: str) -> bool:
     return shape.kind is Kind.DECODE and platform != "cpu"
 
 
+def runs_as_graphs(shape: Shape, platform: str, mesh: Mesh | None) -> bool:
+    """Whether a chain's stages are CUDA graphs. With cached context, each layer waits for the host to run its loop."""
+    return platform == "cuda" and mesh is None and shape.tokens <= GRAPH_TOKENS and not shape.plan.context_chunk
+
+
 class Programs:
     """The compiled programs for one structure of model, size of cache and choice of kernels."""
 
     def __init__(self, tree: Any, mesh: Mesh | None, sharding: Sharding, platform: str) -> None:
         self.ready: dict[Program, Stage] = {}
-        self._tree, self._sharding, self._platform = tree, sharding, platform
+        self._tree, self._mesh, self._sharding, self._platform = tree, mesh, sharding, platform
         self._layers: list[tuple[Stage, list[int]]] = []  # Each takes its weights as a flat list, at these indices.
         kinds: dict[Hashable, Stage] = {}
         for layer in tree.unflatten(range(tree.num_leaves)).layers:
@@ -60,6 +67,7 @@ class Programs:
         self._embeddings: dict[Shape, Stage] = {}
         self._traced: dict[Hashable, Traced] = {}
         self._compiled: dict[Traced, Compiled] = {}
+        self._layer_graphs: dict[Shape, list[Compiled]] = {}
 
     def shapes(self, job: Job) -> list[Shape]:
         return [shape for own, shape in self.ready if own is job]
@@ -75,9 +83,13 @@ class Programs:
                 self._compiled |= {stage: future.result() for stage, future in compiling.items()}
             finally:
                 threads.shutdown(cancel_futures=True)
-        for program, stages in traced.items():
+        for (job, shape), stages in traced.items():
             chain = [self._compiled[stage] for stage in stages]
-            self.ready[program] = chain[0] if len(chain) == 1 else partial(self._step, chain)
+            if len(chain) > 1 and runs_as_graphs(shape, self._platform, self._mesh):
+                if shape not in self._layer_graphs:
+                    self._layer_graphs[shape] = loaded_apart(chain[1:-1], *self._sharding.device_set)
+                chain[1:-1] = self._layer_graphs[shape]
+            self.ready[job, shape] = chain[0] if len(chain) == 1 else partial(self._step, chain)
 
     def _step(
         self, chain: list[Any], weights: Weights, pages: Pages, packed: Any, previous: Sampled
@@ -114,11 +126,13 @@ class Programs:
             return [self._jit(decode, (1, 2), results, graph=True).trace(*arguments)]
 
         order: list[Traced] = []
+        graph = runs_as_graphs(shape, self._platform, self._mesh)
 
         def trace(stage: Stage, *given: Any) -> Any:
             leaves, tree = jax.tree.flatten(given)
             if (key := (stage, tree, *leaves)) not in self._traced:
-                self._traced[key] = self._jit(stage, () if stage in (first, last) else (3,)).trace(*given)
+                donated = () if stage in (first, last) else (3,)
+                self._traced[key] = self._jit(stage, donated, graph=graph).trace(*given)
             order.append(self._traced[key])
             return jax.tree.map(
                 lambda out: jax.ShapeDtypeStruct(out.shape, out.dtype, sharding=self._sharding), order[-1].out_info

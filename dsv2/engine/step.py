@@ -1,7 +1,5 @@
 """The stages of one step on the device, from token ids to sampled ids or to logits."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
@@ -18,25 +16,24 @@ from dsv2.model.transformer import DecoderLayer
 from dsv2_kernels import sample
 
 type Hidden = Float[Array, "tokens hidden"]
-type Layout = dict[str, Any]  # The fields of `TokenLayout`.
 
 
-def embed(model: Model, packed: Packed, previous: Sampled, shape: Shape) -> tuple[Hidden, Layout]:
+def embed(model: Model, packed: Packed, previous: Sampled, shape: Shape) -> tuple[Hidden, TokenLayout]:
     inputs = Inputs.unpack(packed, shape)
     tokens = jnp.where(inputs.tokens < 0, previous[0, 0, jnp.maximum(-1 - inputs.tokens, 0)], inputs.tokens)
     step = Step(inputs.query_lens, inputs.context_lens, inputs.page_table, shape.plan)
-    return model.embed_tokens(tokens), vars(TokenLayout.of(step, shape.tokens, model.config))
+    return model.embed_tokens(tokens), TokenLayout.of(step, shape.tokens, model.config)
 
 
 def apply_layer(
     layer: DecoderLayer,
     x: Hidden,
-    layout: Layout,
+    layout: TokenLayout,
     pages: LayerPages,
     top_k: Int32[Array, "tokens k"] | None,
     mesh: Mesh | None,
 ) -> tuple[Hidden, LayerPages, Int32[Array, "tokens k"] | None]:
-    x, pages, top_k = layer(x, TokenLayout(**layout), pages, top_k, Recorder())
+    x, pages, top_k = layer(x, layout, pages, top_k, Recorder())
     return x, row_major((pages,), mesh)[0], top_k
 
 

@@ -61,10 +61,10 @@ class DecoderLayer(Module):
             return run()
 
 
-def through_layers[Layout](
-    layers: Iterable[Callable[[Hidden, Layout, LayerPages, Array | None], Output]],
+def through_layers(
+    layers: Iterable[Callable[[Hidden, TokenLayout, LayerPages, Array | None], Output]],
     x: Hidden,
-    layout: Layout,
+    layout: TokenLayout,
     pages: Pages,
 ) -> tuple[Hidden, Pages]:
     """The layer loop. The engine runs it too, over layers that it has compiled one by one."""

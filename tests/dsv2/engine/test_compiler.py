@@ -2,7 +2,11 @@ import os
 import subprocess
 import sys
 
+import jax
+import numpy as np
 import pytest
+
+from dsv2.engine.compiler import loaded_apart
 
 PROGRAM = """
 import jax
@@ -29,3 +33,16 @@ def test_a_truncated_entry_in_the_compilation_cache_is_replaced(tmp_path):
     (empty := tmp_path / "empty-cache").touch()
     run()
     assert len(entry.read_bytes()) > 0.9 * len(whole) and sound.exists() and not empty.exists()
+
+
+def test_repeats_are_loaded_apart_on_their_device_unless_they_cannot_be():
+    device, heard = jax.devices()[-1], []
+    x = jax.device_put(np.arange(3.0), device)
+    plain = jax.jit(lambda x: x + 1).lower(x).compile()
+    talking = jax.jit(lambda x: (jax.debug.callback(lambda: heard.append(1)), x + 1)[1]).lower(x).compile()
+    programs = loaded_apart([plain, talking, plain, talking, plain], device)
+    assert len({*programs[::2]}) == 3 and programs[1::2] == [talking, talking]
+    for program in programs:
+        x = program(x)
+    jax.effects_barrier()
+    assert (x.tolist(), x.devices(), heard) == ([5, 6, 7], {device}, [1, 1])

@@ -216,6 +216,15 @@ def test_an_accelerators_decode_step_in_one_program_gives_the_same_tokens(llm, m
     assert whole.generate(rows, **GREEDY) == llm.generate(rows, **GREEDY)
 
 
+@slow
+def test_a_gpus_short_prefill_with_a_program_for_each_layer_gives_the_same_tokens(monkeypatch):
+    monkeypatch.setattr(programs, "runs_as_graphs", lambda shape, platform, mesh: True)
+    llm = dsv2.LLM(CHECKPOINTS / "youtu", dtype="float32", max_batch=2)
+    assert_transformers_tokens(llm, "youtu")
+    chains = [step.args[0] for step in engine_of(llm)._runner.programs.ready.values()]
+    assert chains and all(len(set(chain)) == 2 + len(llm.model.layers) for chain in chains)
+
+
 def test_the_cache_is_never_copied(llm, monkeypatch):
     def addresses(pages):
         return [array.unsafe_buffer_pointer() for array in jax.tree.leaves(pages)]
