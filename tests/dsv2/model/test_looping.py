@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 import dsv2
+from dsv2.model import new_pages
 from dsv2.model.attention import Attention
 from dsv2_kernels import sample
 from dsv2_platforms.dispatch import traced_calls
@@ -125,3 +126,11 @@ def test_a_prefill_into_a_cache_made_in_the_same_program_attends_only_to_its_own
 
     assert attentions(model) == len(model.layers) < attentions(model, model.new_cache(2, 80))
     assert_logits(jax.jit(into)(model), WANT["logits"][[0, 1], LENGTHS - 1])
+
+
+def test_the_loop_updates_the_cache_in_place(model):
+    cache = jax.eval_shape(lambda: model.new_cache(2, model.config.max_position_embeddings))
+    cache = replace(cache, pages=jax.eval_shape(lambda: new_pages(model, 50_000)))
+    memory = decode_steps.lower(model, GREEDY[:, 0], cache, 3).compile().memory_analysis()
+    sizes = [pages.size * pages.dtype.itemsize for pages in jax.tree.leaves(cache.pages)]
+    assert memory.alias_size_in_bytes >= sum(sizes) and memory.temp_size_in_bytes < min(sizes)
