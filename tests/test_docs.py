@@ -34,6 +34,10 @@ def test_examples_run(page, tmp_path, checkout_environment):
     assert done.returncode == 0, done.stderr
 
 
+def printed(cell):
+    return "".join(output.get("text", "") for output in cell.get("outputs", ()))
+
+
 @pytest.mark.hub
 def test_the_notebook_runs(tmp_path, checkout_environment):
     import nbclient
@@ -42,7 +46,8 @@ def test_the_notebook_runs(tmp_path, checkout_environment):
     notebook = nbformat.read(ROOT / "docs" / "tour.ipynb", as_version=4)
     nbclient.NotebookClient(notebook, timeout=900).execute(cwd=tmp_path, env=checkout_environment)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 5
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 7
+    assert any(re.search(r"× 0 .* store .*× 1 .* sea", text, re.DOTALL) for text in map(printed, notebook.cells))
     assert any("wrong_result" in output.get("text", "") for output in outputs)
     assert any("Paris" in output.get("data", {}).get("text/html", "") for output in outputs)
 
