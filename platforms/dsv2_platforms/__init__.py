@@ -20,12 +20,14 @@ if TYPE_CHECKING:
     from dsv2_platforms.operation import calls_of as calls_of
     from dsv2_platforms.operation import declared_operations as declared_operations
     from dsv2_platforms.selection import Selection
+    from dsv2_platforms.specification import Backward
     from dsv2_platforms.targets import trial_target
     from dsv2_platforms.usage import kernels_used as kernels_used
     from dsv2_platforms.usage import watch_kernels
     from dsv2_platforms.verdict import Status, Verdict
 
 __all__ = [
+    "Backward",
     "Candidate",
     "CustomCall",
     "Device",
@@ -57,6 +59,7 @@ _HOMES = {
     "devices": ("Device", "Sm", "describe"),
     "operation": ("Operation", "calls_of", "declared_operations"),
     "selection": ("Selection",),
+    "specification": ("Backward",),
     "targets": ("trial_target",),
     "usage": ("kernels_used", "watch_kernels"),
     "verdict": ("Status", "Verdict"),

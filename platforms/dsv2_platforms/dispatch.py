@@ -2,8 +2,6 @@
 
 A tracer has no device, and lowering is the first moment at which the platform is known. So tracing and `eval_shape`
 probe nothing, identical layers select once, and the compiled program holds the chosen kernel and nothing else.
-
-`with_backward`, at the end, is how a portable candidate brings a backward pass of its own.
 """
 
 import collections
@@ -23,8 +21,10 @@ from dsv2_platforms.candidate import Candidate, Target
 from dsv2_platforms.choices import Choices
 from dsv2_platforms.devices import PLATFORMS, Device, attached, describe
 from dsv2_platforms.in_process import in_background
+from dsv2_platforms.primitives import Function, gradients_of, map_in_a_loop, moving_among, of_some
 from dsv2_platforms.selection import Selection, absent
-from dsv2_platforms.specification import Specification
+from dsv2_platforms.specification import Backward, Specification
+from dsv2_platforms.tangent import Tangent
 
 
 @dataclass(frozen=True, repr=False)
@@ -156,39 +156,46 @@ def _evaluate(*leaves: Any, site: _Site) -> Any:
 
 def _differentiate(primals: Sequence[Any], tangents: Sequence[Any], *, site: _Site) -> tuple[Any, Any]:
     """Values come from the selected candidate, and derivatives from the portable one, recomputed when needed."""
-    moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-    formula = site.portable()
-    if (mesh := meshes.mesh_under(primals)) and mesh.explicit_axes:  # JAX cannot type every backward pass on those.
-        formula = functools.partial(meshes.unpartitioned, formula, site.results)
+    moving = moving_among(tangents)
+    moved, portable, mesh = [tangents[index] for index in moving], site.portable(), meshes.mesh_under(primals)
+    if mesh and mesh.explicit_axes:  # JAX cannot type every backward pass on those.
+        portable = functools.partial(meshes.unpartitioned, portable, site.results)
 
-    @jax.checkpoint
-    def portable(*values: Any) -> list[Any]:
-        moved = dict(zip(moving, values, strict=True))
-        return jax.tree.leaves(formula(*(moved.get(index, fixed) for index, fixed in enumerate(primals))))
+    def formula(inputs: Sequence[Any]) -> list[Any]:
+        return jax.tree.leaves(portable(*inputs))
 
-    _, slopes = jax.jvp(portable, [primals[index] for index in moving], [tangents[index] for index in moving])
+    if site.operation.backward and not mesh:  # XLA can partition the formula, and no kernel.
+        return _with_own_backward(site, site.operation.backward, formula, moving, *meshes.vary_alike((primals, moved)))
+    recomputed = jax.checkpoint(of_some(formula, primals, moving))
+    _, slopes = jax.jvp(recomputed, [primals[index] for index in moving], moved)
     return _kernel.bind(*primals, site=site), [
         slope if jnp.issubdtype(result.dtype, jnp.inexact) else ad.Zero(result.to_tangent_aval())
         for slope, result in zip(slopes, site.results, strict=True)
     ]
 
 
-def _map(
-    primitive: core.Primitive, leaves: Sequence[Any], axes: Sequence[int | None], **params: Any
+def _with_own_backward(
+    site: _Site, backward: Backward[Any], formula: Function, moving: list[int], primals: Sequence[Any], moved: list[Any]
 ) -> tuple[Any, Any]:
-    """`vmap` is a loop, since a kernel is proven only for the ranks of its examples."""
-    mapped = {index: jnp.moveaxis(leaves[index], axis, 0) for index, axis in enumerate(axes) if axis is not None}
+    """The same, except for reverse mode. That may be traced long after the call, whose choices must still hold."""
+    unflatten = site.arguments.unflatten
+    with choices.context(site.choices):
+        results, saved = backward.forward(site.signature, *unflatten(primals))
+    (results, results_tree), (saved, saved_tree) = jax.tree.flatten(results), jax.tree.flatten(saved)
+    wanted = tuple(any(jax.tree.leaves(each)) for each in unflatten([i in moving for i in range(len(primals))]))
 
-    def one(rows: dict[int, Any]) -> Any:
-        return primitive.bind(*(rows.get(index, whole) for index, whole in enumerate(leaves)), **params)
+    def pull(inputs: Sequence[Any], saved: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+        arrays, known = unflatten(inputs), (saved_tree.unflatten(saved), results_tree.unflatten(cotangents))
+        with choices.context(site.choices):
+            return gradients_of(moving, arrays, backward.pull(site.signature, arrays, *known, wanted))
 
-    results = jax.lax.map(one, mapped)
-    return results, [0] * len(results)
+    tangent = Tangent(formula, pull, len(primals), moving, tuple(each.to_tangent_aval() for each in site.results))
+    return results, tangent(*primals, *saved, *moved)
 
 
 _kernel.def_impl(_evaluate)
 ad.primitive_jvps[_kernel] = _differentiate
-batching.primitive_batchers[_kernel] = functools.partial(_map, _kernel)
+batching.primitive_batchers[_kernel] = functools.partial(map_in_a_loop, _kernel)
 for _platform in (None, *PLATFORMS):
     mlir.register_lowering(_kernel, functools.partial(_lower, _platform), platform=_platform)
 
@@ -210,113 +217,3 @@ def traced_calls(function: Callable[..., Any], *arguments: Any) -> list[Call]:
     jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
     _recent.clear()
     return list(_calls(jaxpr))
-
-
-def with_backward(function: Callable[..., Any], backward: Callable[[tuple[Any, ...], Any], Any]) -> Callable[..., Any]:
-    """`function`, with `backward(arguments, cotangents)` as its reverse mode, and derivatives of every kind and order.
-
-    Unlike `jax.custom_vjp`, this keeps forward mode. Both functions need only that, which JAX has even for a loop of
-    unknown length, and neither may close over a traced array. Every result must be floating-point. `backward` gives a
-    gradient for each argument, with None for any part that has none.
-    """
-
-    def call(*arguments: Any) -> Any:
-        tree: Any
-        leaves, tree = jax.tree.flatten(arguments)
-        traced = jax.jit(function).trace(*arguments)
-        out_tree, types = traced.out_tree, tuple(traced.jaxpr.out_avals)
-
-        def pull(wanted: Sequence[int], inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-            given = jax.tree.unflatten(tree, inputs)
-            gradients = tuple(backward(given, jax.tree.unflatten(out_tree, cotangents)))
-            flat = tree.flatten_up_to(jax.tree.broadcast(gradients, given, is_leaf=lambda part: part is None))
-            return [jnp.zeros_like(inputs[index]) if flat[index] is None else flat[index] for index in wanted]
-
-        def run(inputs: Sequence[Any]) -> list[Any]:
-            return jax.tree.leaves(function(*jax.tree.unflatten(tree, inputs)))
-
-        return jax.tree.unflatten(out_tree, _smooth.bind(*leaves, rule=_Rule(run, pull, types)))
-
-    return call
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class _Rule:
-    """A function of arrays and its backward pass. Each of its two derivatives is again such a pair.
-
-    Their backward passes need no reverse mode, because a Hessian is symmetric: each is a forward derivative of `pull`.
-    """
-
-    run: Callable[[Sequence[Any]], list[Any]]
-    pull: Callable[[Sequence[int], Sequence[Any], Sequence[Any]], list[Any]]  # Which gradients, inputs, cotangents.
-    results: tuple[Any, ...]
-
-    def tangent(self, count: int, moving: Sequence[int]) -> "_Rule":
-        """From the `count` inputs and the tangents of those that are `moving`, the results' tangents."""
-
-        def pull(wanted: Sequence[int], both: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-            inputs, tangents = both[:count], both[count:]
-            linear = [moving[index - count] for index in wanted if index >= count]
-            curved = self._hessian_product(wanted, inputs, cotangents, moving, tangents)
-            return [*curved, *(self.pull(linear, inputs, cotangents) if linear else ())]
-
-        return _Rule(lambda both: _slopes(self.run, both[:count], moving, both[count:]), pull, self.results)
-
-    def gradient(self, inputs: Sequence[Any], of: Sequence[int]) -> "_Rule":
-        """From inputs like these and the results' cotangents, the gradients `of` some of the inputs."""
-        count = len(inputs)
-
-        def pull(wanted: Sequence[int], both: Sequence[Any], directions: Sequence[Any]) -> list[Any]:
-            inputs, cotangents = both[:count], both[count:]
-            linear = [index - count for index in wanted if index >= count]
-            slopes = _slopes(self.run, inputs, of, directions) if linear else []
-            return [*self._hessian_product(wanted, inputs, cotangents, of, directions), *(slopes[i] for i in linear)]
-
-        types = tuple(jax.typeof(inputs[index]) for index in of)
-        return _Rule(lambda both: self.pull(of, both[:count], both[count:]), pull, types)
-
-    def _hessian_product(
-        self, wanted: Sequence[int], inputs: Sequence[Any], cotangents: Any, moving: Sequence[int], tangents: Any
-    ) -> list[Any]:
-        own = [index for index in wanted if index < len(inputs)]
-        return _slopes(lambda moved: self.pull(own, moved, cotangents), inputs, moving, tangents) if own else []
-
-
-def _slopes(
-    function: Callable[[list[Any]], list[Any]], inputs: Sequence[Any], moving: Sequence[int], tangents: Sequence[Any]
-) -> list[Any]:
-    def of_moving(*values: Any) -> list[Any]:
-        moved = dict(zip(moving, values, strict=True))
-        return function([moved.get(index, fixed) for index, fixed in enumerate(inputs)])
-
-    return jax.jvp(of_moving, [inputs[index] for index in moving], list(tangents))[1]
-
-
-def _smooth_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, rule: _Rule) -> tuple[Any, Any]:
-    moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-    slopes = _smooth.bind(*primals, *(tangents[index] for index in moving), rule=rule.tangent(len(primals), moving))
-    return _smooth.bind(*primals, rule=rule), slopes
-
-
-def _smooth_transpose(cotangents: Sequence[Any], *operands: Any, rule: _Rule) -> list[Any]:
-    """The function is linear in the operands that are not given, so any value will do for them."""
-    wanted = [index for index, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
-    inputs = [ad.instantiate_zeros(ad.Zero(each.aval)) if ad.is_undefined_primal(each) else each for each in operands]
-    found = _smooth.bind(*inputs, *map(ad.instantiate_zeros, cotangents), rule=rule.gradient(inputs, wanted))
-    gradients = dict(zip(wanted, found, strict=True))
-    return [gradients.get(index) for index in range(len(operands))]
-
-
-def _lower_smooth(ctx: mlir.LoweringRuleContext, *operands: Any, rule: _Rule) -> Any:
-    ctx = ctx.replace(avals_in=[aval.update(manual_axis_type=meshes.UNVARYING) for aval in ctx.avals_in])
-    return mlir.lower_fun(lambda *inputs: rule.run(inputs))(ctx, *operands)
-
-
-_smooth = core.Primitive("dsv2_with_backward")
-_smooth.multiple_results = True
-_smooth.def_abstract_eval(lambda *_, rule: rule.results)
-_smooth.def_impl(lambda *inputs, rule: rule.run(inputs))
-ad.primitive_jvps[_smooth] = _smooth_jvp
-ad.primitive_transposes[_smooth] = _smooth_transpose
-batching.primitive_batchers[_smooth] = functools.partial(_map, _smooth)
-mlir.register_lowering(_smooth, _lower_smooth)

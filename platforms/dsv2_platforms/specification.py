@@ -10,6 +10,16 @@ from dsv2_platforms.candidate import Candidate, Requires
 from dsv2_platforms.errors import Error
 
 
+@dataclass(frozen=True)
+class Backward[S]:
+    """An operation's reverse mode. It calls another operation, whose candidates pass the gate as any do."""
+
+    forward: Callable[..., tuple[Any, Any]]  # forward(signature, *arrays) -> the results, all floats, and what to save
+    # pull(signature, arrays, saved, cotangents, wanted) -> a gradient for each of the arrays, or None for zeros.
+    # `wanted` says for each whether anything will read its gradient.
+    pull: Callable[[S, tuple[Any, ...], Any, Any, tuple[bool, ...]], Sequence[Any]]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Specification[S]:
     """S is the signature: a frozen dataclass of all that is static in a call. Each signature is probed separately."""
@@ -20,6 +30,7 @@ class Specification[S]:
     signatures: tuple[S, ...]  # those of real models, for the doctor and the tests
     candidates: tuple[Candidate[S], ...]  # best first; the last is portable, and gives the derivatives
     compare: Callable[..., str | None] | None = None  # compare(signature, arrays, got, want) -> the fault or None
+    backward: Backward[S] | None = None  # for first derivatives in reverse mode, in place of the portable candidate's
 
     def __post_init__(self) -> None:
         names = [candidate.name for candidate in self.candidates]

@@ -7,7 +7,7 @@ import pytest
 
 from dsv2_kernels import Spans, experts, mla_prefill
 from dsv2_kernels.mla_prefill.reference import Signature, reference
-from dsv2_platforms.dispatch import with_backward
+from dsv2_platforms.reversible import with_backward
 
 
 def power(x, y, count):

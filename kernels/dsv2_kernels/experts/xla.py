@@ -17,8 +17,8 @@ from dsv2_kernels.experts.reference import Mlp, Signature
 from dsv2_kernels.formulas import matmul
 from dsv2_kernels.quantised import Quantised, Weight, unpacked, unpacked_after
 from dsv2_platforms import Target
-from dsv2_platforms.dispatch import with_backward
 from dsv2_platforms.meshes import vary_alike
+from dsv2_platforms.reversible import with_backward
 
 MAX_HEIGHT = 512
 

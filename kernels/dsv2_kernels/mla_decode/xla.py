@@ -10,7 +10,7 @@ from jaxtyping import Float, Int, Shaped
 from dsv2_kernels.formulas import contract
 from dsv2_kernels.mla_decode.reference import Signature
 from dsv2_platforms import Candidate, Target
-from dsv2_platforms.dispatch import with_backward
+from dsv2_platforms.reversible import with_backward
 
 # Rows gathered at a time, for the whole batch. An accelerator pays for each turn of the loop, a CPU for each spare row.
 CPU_ROWS, ACCELERATOR_ROWS = 256, 32768

@@ -17,7 +17,7 @@ from dsv2_kernels.formulas import contract
 from dsv2_kernels.mla_prefill.reference import Attended, Keys, Mask, Queries, Signature, Values
 from dsv2_kernels.mla_prefill.spans import QueryRows, Spans, locate_rows
 from dsv2_platforms import Target
-from dsv2_platforms.dispatch import with_backward
+from dsv2_platforms.reversible import with_backward
 from dsv2_platforms.meshes import vary_alike
 
 type Pair = tuple[Array, Array]
