@@ -1,8 +1,12 @@
 """Causal attention over keys and values that have been expanded for each head."""
 
+from dataclasses import replace
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 
-from dsv2_kernels.mla_prefill import cudnn, mma, xla
+from dsv2_kernels.mla_prefill import backward, cudnn, mma, xla
 from dsv2_kernels.mla_prefill.mask import mask_shape, pack_mask
 from dsv2_kernels.mla_prefill.merge import merge_attention, quantise_output
 from dsv2_kernels.mla_prefill.mosaic_gpu import MOSAIC_GPU
@@ -19,7 +23,7 @@ from dsv2_kernels.mla_prefill.reference import (
 )
 from dsv2_kernels.mla_prefill.spans import Spans
 from dsv2_kernels.mla_prefill.tpu import PALLAS_TPU
-from dsv2_platforms import Candidate, Error, Operation, Requires, Sm
+from dsv2_platforms import Backward, Candidate, Error, Operation, Requires, Sm, current_choice, use_kernels
 
 __all__ = [
     "OPERATION",
@@ -32,7 +36,28 @@ __all__ = [
     "quantise_output",
 ]
 
-OPERATION = Operation[Signature](
+
+def _forward(signature: Signature, *arrays: Any) -> tuple[Any, Any]:
+    """The results, and the unquantised output and the log-sum-exp, which not every signature has among them."""
+    plain = replace(signature, output_scale=None, lone=False)
+    chosen = current_choice()
+    forced, _ = chosen.ruling(OPERATION)
+    if any(each.name == forced and each.accepts(plain) for each in chosen.candidates(OPERATION)):  # As cuDNN would.
+        with use_kernels("mla_prefill=xla"):
+            saved = OPERATION(plain, *arrays)
+        return OPERATION(signature, *arrays), saved
+    saved = OPERATION(plain, *arrays)
+    return signature.finish(*saved), saved
+
+
+def _pull(signature: Signature, arrays: tuple[Any, ...], saved: Any, cotangents: Any, _: Any) -> tuple[Any, ...]:
+    own = backward.Signature(
+        signature.dtype, signature.key_width, signature.value_width, signature.scale, signature.masked
+    )
+    return *backward.OPERATION(own, *arrays, saved, jax.vjp(signature.finish, *saved)[1](cotangents)), None, None
+
+
+OPERATION: Operation[Signature] = Operation(
     "mla_prefill",
     reference=reference,
     examples=examples,
@@ -54,6 +79,7 @@ OPERATION = Operation[Signature](
         PALLAS_TPU,
         Candidate("xla", xla.run),
     ),
+    backward=Backward(_forward, _pull),
 )
 
 

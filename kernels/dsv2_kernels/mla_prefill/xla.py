@@ -7,6 +7,7 @@ rebuilds the weights from the log-sum-exp, so both need memory linear in the len
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,17 +18,28 @@ from dsv2_kernels.formulas import contract
 from dsv2_kernels.mla_prefill.reference import Attended, Keys, Mask, Queries, Signature, Values
 from dsv2_kernels.mla_prefill.spans import QueryRows, Spans, locate_rows
 from dsv2_platforms import Target
-from dsv2_platforms.reversible import with_backward
 from dsv2_platforms.meshes import vary_alike
+from dsv2_platforms.reversible import with_backward
 
 type Pair = tuple[Array, Array]
 
 
 def run(target: Target, signature: Signature, q: Queries, k: Keys, v: Values, spans: Spans, mask: Mask) -> Attended:
-    # A CPU wants scores that stay in its cache; an accelerator wants few turns of the loop.
-    block = 128 if target.device.platform == "cpu" else 512
-    attend = with_backward(partial(_attend, signature.scale, block), partial(_backward, signature.scale, block))
-    return signature.finish(*attend(*vary_alike((q, k, v, spans, mask))))
+    attend, gradients = (partial(each, signature.scale, _block(target)) for each in (_attend, _gradients))
+
+    def backward(inputs: tuple[Any, ...], cotangents: Pair) -> tuple[Any, ...]:
+        return *gradients(*inputs, attend(*inputs), cotangents), None, None
+
+    return signature.finish(*with_backward(attend, backward)(*vary_alike((q, k, v, spans, mask))))
+
+
+def run_backward(target: Target, signature: Any, *arrays: Any) -> tuple[Queries, Keys, Values]:
+    return _gradients(signature.scale, _block(target), *vary_alike(arrays))
+
+
+def _block(target: Target) -> int:
+    """A CPU wants scores that stay in its cache; an accelerator wants few turns of the loop."""
+    return 128 if target.device.platform == "cpu" else 512
 
 
 def _product(formula: str, a: Array, b: Array) -> Array:
@@ -112,9 +124,10 @@ def _attend(scale: float, block: int, q: Queries, k: Keys, v: Values, spans: Spa
     return _join(out, len(q)), _join(lse, len(q))
 
 
-def _backward(scale: float, block: int, inputs: tuple, cotangents: Pair) -> tuple:
-    (q, k, v, spans, mask), (out, lse) = inputs, _attend(scale, block, *inputs)
-    d_out, d_lse = cotangents
+def _gradients(
+    scale: float, block: int, q: Queries, k: Keys, v: Values, spans: Spans, mask: Mask, saved: Pair, cotangents: Pair
+) -> tuple[Queries, Keys, Values]:
+    (out, lse), (d_out, d_lse) = saved, cotangents
     key_block = min(block, len(k))
     # The gradient of a score is its weight times (d_out . value - baseline).
     baseline = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1) - d_lse
@@ -145,4 +158,4 @@ def _backward(scale: float, block: int, inputs: tuple, cotangents: Pair) -> tupl
     blocks = jax.tree.map(partial(_split, block=block), (q, d_out, lse, baseline, locate_rows(spans, len(q))))
     zeros = _zeros(k, *k.shape), _zeros(v, *v.shape)
     (d_k, d_v), d_q = lax.scan(backward_block, zeros, blocks)
-    return _join(d_q, len(q)), d_k.astype(k.dtype), d_v.astype(v.dtype), None, None
+    return _join(d_q, len(q)), d_k.astype(k.dtype), d_v.astype(v.dtype)

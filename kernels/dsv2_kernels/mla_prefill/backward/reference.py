@@ -1,0 +1,57 @@
+"""The specification of `mla_prefill_backward`, and the inputs on which candidates are held to it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float32
+
+from dsv2_kernels.mla_prefill import reference as forward
+from dsv2_kernels.mla_prefill.reference import Keys, Mask, Queries, Values
+from dsv2_kernels.mla_prefill.spans import Spans
+from dsv2_platforms.devices import attached
+
+type Pair = tuple[Array, Float32[Array, "tokens heads"]]  # The output and the log-sum-exp, or their cotangents.
+type Gradients = tuple[Queries, Keys, Values]
+
+
+@dataclass(frozen=True)
+class Signature:
+    dtype: str
+    key_width: int
+    value_width: int
+    scale: float
+    masked: bool = False
+
+    @property
+    def forward(self) -> forward.Signature:
+        return forward.Signature(self.dtype, self.key_width, self.value_width, self.scale, self.masked)
+
+
+def reference(
+    signature: Signature, q: Queries, k: Keys, v: Values, spans: Spans, mask: Mask, saved: Pair, cotangents: Pair
+) -> Gradients:
+    """JAX's own derivative of the forward reference, which has no use for what was saved."""
+    return jax.vjp(lambda *qkv: forward.reference(signature.forward, *qkv, spans, mask), q, k, v)[1](cotangents)
+
+
+def example(signature: Signature, rng: np.random.Generator, sizes: tuple[int, int, int], *spans: Any) -> tuple[Any, ...]:
+    """A forward example with its results, and random cotangents."""
+    arrays = forward.example(signature.forward, rng, sizes, *spans)
+    with jax.ensure_compile_time_eval(), jax.default_device(next(iter(attached("cpu")), None)):
+        saved = jax.device_get(_forward_results(signature.forward, *arrays))
+    return *arrays, saved, tuple(rng.standard_normal(each.shape, np.float32).astype(each.dtype) for each in saved)
+
+
+_forward_results = jax.jit(forward.reference, static_argnums=0)
+
+
+def examples(signature: Signature) -> list[tuple[Any, ...]]:
+    rng, sizes = np.random.default_rng(0), (400, 390, 1)
+    return [
+        # Prompts without context, then padding.
+        example(signature, rng, sizes, [35, 0, 350, 1], [0, 35, 35, 385], [35, 0, 350, 1], [0, 0, 0, 0]),
+        # Context that is partly causal, absent, wholly visible, and out of the first rows' reach; unread keys.
+        example(signature, rng, sizes, [130, 13, 138, 119], [0, 0, 3, 190], [250, 0, 260, 100], [120, 0, 260, -20]),
+    ]
