@@ -1,15 +1,36 @@
 """The mixture of experts: each token goes through the gated MLPs that it chose, and through the shared one."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from dsv2_kernels.experts import cuda, grouped, ragged_dot, xla
+from dsv2_kernels.experts import backward, cuda, grouped, ragged_dot, xla
 from dsv2_kernels.experts.reference import SIGNATURES, Mlp, Signature, examples, reference
-from dsv2_kernels.quantised import Weight, formats_of
+from dsv2_kernels.quantised import Quantised, Weight, formats_of
 from dsv2_kernels.tokens import FEW
-from dsv2_platforms import Candidate, Error, Operation, Requires
+from dsv2_platforms import Backward, Candidate, Error, Operation, Requires
 
-OPERATION = Operation[Signature](
+
+def _forward(signature: Signature, *arrays: Any) -> tuple[Array, None]:
+    return OPERATION(signature, *arrays), None
+
+
+def _pull(signature: Signature, arrays: tuple[Any, ...], _: None, d_out: Array, wanted: tuple[bool, ...]) -> Any:
+    """The shared MLP is dense, so XLA's own derivative serves."""
+    x, ids, weights, *stacks, shared, residual = arrays
+    sizes = signature.hidden, signature.width, signature.top_k
+    own = backward.Signature(signature.dtype, *sizes, trained=any(wanted[3:6]), formats=formats_of(stacks))
+    d_x, d_weights, d_stacks = backward.OPERATION(own, x, ids, weights, tuple(stacks), d_out)
+    d_shared = None
+    if shared is not None:
+        more, gradients = jax.vjp(xla.gated_mlp, x, shared)[1](d_out.astype(jnp.float32))
+        d_x, d_shared = d_x + more, tuple(None if isinstance(each, Quantised) else each for each in gradients)
+    return d_x, None, d_weights, *d_stacks, d_shared, None if residual is None else d_out
+
+
+OPERATION: Operation[Signature] = Operation(
     "experts",
     reference=reference,
     examples=examples,
@@ -21,6 +42,7 @@ OPERATION = Operation[Signature](
         Candidate("ragged_dot", ragged_dot.run, Requires(platforms=("tpu",)), ragged_dot.accepts),
         Candidate("xla", xla.run),
     ),
+    backward=Backward(_forward, _pull),
 )
 
 

@@ -29,9 +29,9 @@ class Tiles(NamedTuple):
     choices: Int[Array, "tiles height"]  # Indices into the flattened ids; one past the end in unused places.
 
 
-def cut_into_tiles(ids: Int[Array, "tokens top_k"], experts: int) -> Tiles:
+def cut_into_tiles(ids: Int[Array, "tokens top_k"], experts: int, height: int | None = None) -> Tiles:
     # Twice the mean group, so that most experts are read once.
-    height = min(len(ids), MAX_HEIGHT, 2 * -(-ids.size // experts))
+    height = height or min(len(ids), MAX_HEIGHT, 2 * -(-ids.size // experts))
     keys = jnp.where(ids < 0, experts, ids).ravel()
     sizes = jnp.zeros(experts, jnp.int32).at[keys].add(1, mode="drop")
     tiles = -(-sizes // height)
@@ -42,17 +42,17 @@ def cut_into_tiles(ids: Int[Array, "tokens top_k"], experts: int) -> Tiles:
     return Tiles(tiles.sum(), expert, jnp.where(rank < sizes[expert, None], choices, ids.size))
 
 
-def _mlp(x: Float[Array, "rows hidden"], mlp: Mlp) -> Float[Array, "rows hidden"]:
+def gated_mlp(x: Float[Array, "rows hidden"], mlp: Mlp) -> Float[Array, "rows hidden"]:
     gate, up, down = (unpacked_after(x, weight) for weight in mlp)
     active = jax.nn.silu(matmul(x, gate, jnp.float32)) * matmul(x, up, jnp.float32)
     return matmul(active.astype(x.dtype), down, jnp.float32)
 
 
 def _weighted_mlp(x: Float[Array, "rows hidden"], weights: Float[Array, " rows"], mlp: Mlp) -> Array:
-    return weights[:, None] * _mlp(x, mlp)
+    return weights[:, None] * gated_mlp(x, mlp)
 
 
-def _rows(array: Array, rows: Array) -> Array:
+def rows_or_zeros(array: Array, rows: Array) -> Array:
     return array.at[rows].get(mode="fill", fill_value=0)
 
 
@@ -61,7 +61,7 @@ def _operands(tiles: Tiles, tile: Array, x: Array, weights: Array, stacks: Mlp) 
     choices = tiles.choices[tile]
     tokens = choices // weights.shape[1]
     mlp = tuple(unpacked(stack[tiles.experts[tile]]) for stack in stacks)
-    return tokens, (_rows(x, tokens), _rows(weights.ravel(), choices), mlp)
+    return tokens, (rows_or_zeros(x, tokens), rows_or_zeros(weights.ravel(), choices), mlp)
 
 
 def _routed(tiles: Tiles, x: Array, weights: Array, stacks: Mlp) -> Float[Array, "tokens hidden"]:
@@ -72,13 +72,19 @@ def _routed(tiles: Tiles, x: Array, weights: Array, stacks: Mlp) -> Float[Array,
     return lax.fori_loop(0, tiles.used, add_tile, jnp.zeros_like(x, jnp.float32))
 
 
-def _routed_backward(saved: tuple[Any, ...], d_out: Array) -> tuple[Any, ...]:
-    tiles, x, weights, stacks = saved
-    inputs = [x, weights, tuple(None if isinstance(stack, Quantised) else stack for stack in stacks)]  # What can move.
+def _routed_backward(arguments: tuple[Any, ...], d_out: Array) -> tuple[Any, ...]:
+    tiles, x, weights, stacks = arguments
+    plain = tuple(None if isinstance(stack, Quantised) else stack for stack in stacks)
+    return None, *_gradients(tiles, x, weights, stacks, plain, d_out)
+
+
+def _gradients(tiles: Tiles, x: Array, weights: Array, stacks: Mlp, moving: tuple[Any, ...], d_out: Array) -> Any:
+    """Those of x, the weights, and the stacks that are not None in `moving`."""
+    inputs = [x, weights, moving]
 
     def add_tile(tile: Array, sums: list[Any]) -> list[Any]:
         tokens, operands = _operands(tiles, tile, x, weights, stacks)
-        d_rows, d_shares, d_mlp = jax.vjp(_weighted_mlp, *operands)[1](_rows(d_out, tokens))
+        d_rows, d_shares, d_mlp = jax.vjp(_weighted_mlp, *operands)[1](rows_or_zeros(d_out, tokens))
         d_x, d_weights, d_stacks = sums
         return [
             d_x.at[tokens].add(d_rows, mode="drop"),
@@ -90,13 +96,13 @@ def _routed_backward(saved: tuple[Any, ...], d_out: Array) -> tuple[Any, ...]:
         ]
 
     sums = lax.fori_loop(0, tiles.used, add_tile, jax.tree.map(lambda a: jnp.zeros_like(a, jnp.float32), inputs))
-    return None, *jax.tree.map(lambda total, primal: total.astype(primal.dtype), sums, inputs)
+    return tuple(jax.tree.map(lambda total, primal: total.astype(primal.dtype), sums, inputs))
 
 
 def add_unrouted(routed: Array, x: Array, shared: Mlp | None, residual: Array | None) -> Float[Array, "tokens hidden"]:
     """The operation's result, given the routed experts' float32 sum."""
     if shared is not None:
-        routed += _mlp(x, shared)
+        routed += gated_mlp(x, shared)
     if residual is not None:
         routed += residual
     return routed.astype(x.dtype)
@@ -116,3 +122,9 @@ def run(
 ) -> Float[Array, "tokens hidden"]:
     arguments = vary_alike((cut_into_tiles(ids, len(gate)), x, weights, (gate, up, down)))
     return add_unrouted(with_backward(_routed, _routed_backward)(*arguments), x, shared, residual)
+
+
+def run_backward(target: Target, signature: Any, *arrays: Any) -> Any:
+    x, ids, weights, stacks, d_out = vary_alike(arrays)
+    tiles = cut_into_tiles(ids, len(stacks[0]))
+    return _gradients(tiles, x, weights, stacks, signature.moving(stacks), d_out.astype(jnp.float32))
