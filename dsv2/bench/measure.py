@@ -49,6 +49,12 @@ def rested_seconds(function: Callable[..., Any], *arguments: Any, **options: Any
     return seconds(function, *arguments, **options)
 
 
+@jax.jit
+def run_backward(pull: Callable[[Any], Any], cotangent: Any) -> Any:
+    """The function that `jax.vjp` gave, as a program of its own."""
+    return pull(cotangent)
+
+
 def normal(*shape: int, seed: int = 0, scale: float = 1.0, dtype: DTypeLike = jnp.bfloat16) -> jax.Array:
     """Random data: a GPU multiplies zeros faster than real numbers."""
     return _normal(jax.random.key(seed, impl="rbg"), scale, shape, dtype)

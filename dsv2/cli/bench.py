@@ -20,6 +20,7 @@ app = Typer(help="Measure speed on this device, with random weights.", no_args_i
 
 Shape = Annotated[str, Option("--model", "-m", help="A preset, a config.json, or a folder that has one.")]
 Layers = Annotated[int | None, Option("--layers", min=1, help="Keep only the model's first layers.")]
+Length = Annotated[int, Option("--length", min=2, help="Tokens in the sequence.")]
 
 
 @app.command()
@@ -55,6 +56,36 @@ def model(
 
     subject = _random_model(model, layers, dtype, route, quantize, cache_dtype)
     _report(model_figures(subject, batch or (1, 64), context, length or (4096, 16384), cache_dtype), as_json)
+
+
+@app.command()
+def gradients(
+    model: Shape = "v2-lite",
+    layers: Layers = 3,
+    length: Length = 4096,
+    kernels: options.Kernels = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time a forward pass, and the same with every weight's gradient."""
+    start(kernels)
+    from dsv2.bench.training import gradient_figures
+
+    _report(gradient_figures(_random_model(model, layers), length), as_json)
+
+
+@app.command()
+def lora(
+    model: Shape = "v2-lite",
+    layers: Layers = None,
+    length: Length = 4096,
+    kernels: options.Kernels = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time a training step of adapters on attention, and on the routed experts too."""
+    start(kernels)
+    from dsv2.bench.training import lora_figures
+
+    _report(lora_figures(_random_model(model, layers), length), as_json)
 
 
 @app.command()

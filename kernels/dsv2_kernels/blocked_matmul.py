@@ -41,8 +41,10 @@ class Matmul:
     left_transposed: bool = False
     right_transposed: bool = False
 
-    def __call__(self, name: str, work: Callable[..., Work], blocks: int, interpret: bool, *arrays: Any, out: Any) -> Any:
-        """Runs `work(index, *refs)` in each of the thread blocks. The refs are the arrays', then those of type `out`."""
+    def __call__(
+        self, name: str, work: Callable[..., Work], blocks: int, interpret: bool, *arrays: Any, out: Any
+    ) -> Any:
+        """Runs `work(index, *refs)` in each of the thread blocks. The refs are of the arrays, then of `out`."""
         stages = min(_ROOM // (2 * BLOCK * (TILE + self.columns)), 8)
         right = (self.columns, BLOCK) if self.right_transposed else (BLOCK, self.columns)
         ring = _Ring(
@@ -133,7 +135,7 @@ def split_roles(computing: int, load: Callable[[], None], compute: Callable[[Arr
 def kernel(
     name: str, body: Callable[..., None], blocks: int, groups: int, scratch: dict[str, Ref], out: Any, interpret: bool
 ) -> Callable[..., Any]:
-    """A kernel with the axes "block" and "group", in which every hand-over in shared memory has a barrier of its own."""
+    """A kernel with the axes "block" and "group", in which each hand-over in shared memory has its own barrier."""
     return plgpu.kernel(
         body,
         out_type=out,

@@ -1,7 +1,11 @@
 """Small formulas in plain `jax.numpy` that the model and several operations share."""
 
+from functools import partial, reduce
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -37,7 +41,28 @@ def matmul(
     x: Float[Array, "... inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike | None = None
 ) -> Float[Array, "... outputs"]:
     """A linear layer whose weight lies as in checkpoints. The result has x's dtype unless one is given."""
+    if x.dtype == weight.dtype == jnp.bfloat16 and dtype is not None and jnp.dtype(dtype) == jnp.float32:
+        return _unrounded_matmul(x, weight)
+    return _matmul(x, weight, dtype)
 
+
+@jax.custom_jvp
+def _unrounded_matmul(x: Array, weight: Array) -> Array:
+    return _matmul(x, weight, jnp.float32)
+
+
+@partial(_unrounded_matmul.defjvp, symbolic_zeros=True)
+def _rounded_slope(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    """A float32 cotangent would widen the weight, and make the backward pass's products float32 ones.
+
+    So it is rounded first, like any other activation's. In float16 it could underflow, and is left alone.
+    """
+    (x, weight), (d_x, d_weight) = primals, tangents
+    moving = [pair for pair in ((d_x, weight), (x, d_weight)) if not any(isinstance(a, SymbolicZero) for a in pair)]
+    return _unrounded_matmul(x, weight), reduce(jnp.add, (_matmul(*pair) for pair in moving)).astype(jnp.float32)
+
+
+def _matmul(x: Array, weight: Array, dtype: DTypeLike | None = None) -> Array:
     def product(x: Array) -> Array:
         return _einsum("...i,oi->...o", x, weight, dtype)
 

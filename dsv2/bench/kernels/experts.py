@@ -19,7 +19,7 @@ def _mlp(width: int, *stack: int) -> tuple[Any, ...]:
     return tuple(normal(*stack, *shape, seed=seed, scale=0.02) for seed, shape in enumerate(shapes, 1))
 
 
-def _case(tokens: int, *, shared: bool = False) -> Case:
+def forward_case(tokens: int, *, shared: bool = False) -> Case:
     rng = np.random.default_rng(0)
     ids = rng.random((tokens, EXPERTS)).argsort()[:, :TOP_K].astype(np.int32)
     weights = rng.uniform(0.05, 0.3, ids.shape).astype(np.float32)
@@ -39,4 +39,4 @@ def _case(tokens: int, *, shared: bool = False) -> Case:
 
 
 def cases() -> Iterator[Case]:
-    yield from (_case(1), _case(64), _case(4096), _case(4096, shared=True))
+    yield from (forward_case(1), forward_case(64), forward_case(4096), forward_case(4096, shared=True))

@@ -35,7 +35,7 @@ def scattered_indices(length: int) -> jax.Array:
     return jnp.where(high > low, jax.random.randint(jax.random.key(0), low.shape, low, high), -1)
 
 
-def _dense(batch: int, heads: int, length: int) -> tuple[Any, ...]:
+def dense_inputs(batch: int, heads: int, length: int) -> tuple[Any, ...]:
     widths = KEY_WIDTH, KEY_WIDTH, VALUE_WIDTH
     return *(normal(batch * length, heads, w, seed=seed) for seed, w in enumerate(widths)), prompts(batch, length)
 
@@ -48,8 +48,8 @@ def _indices(length: int) -> tuple[Any, ...]:
     return scattered_indices(length), prompts(1, length)
 
 
-def _masked(batch: int, heads: int, length: int) -> tuple[Any, ...]:
-    return *_dense(batch, heads, length), jax.jit(_pack)(*_indices(length))
+def masked_inputs(batch: int, heads: int, length: int) -> tuple[Any, ...]:
+    return *dense_inputs(batch, heads, length), jax.jit(_pack)(*_indices(length))
 
 
 def _padded(batch: int, heads: int, length: int) -> tuple[Any, ...]:
@@ -58,7 +58,7 @@ def _padded(batch: int, heads: int, length: int) -> tuple[Any, ...]:
 
 def cases() -> Iterator[Case]:
     attend = jax.jit(lambda q, k, v, spans, mask=None: mla_prefill(q, k, v, spans, scale=SCALE, mask=mask))
-    kinds = [("mla_prefill", attend, _dense, DENSE), ("mla_prefill masked", attend, _masked, MASKED)]
+    kinds = [("mla_prefill", attend, dense_inputs, DENSE), ("mla_prefill masked", attend, masked_inputs, MASKED)]
     if jax.default_backend() == "gpu":
         cudnn = jax.jit(partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn"))
         kinds.append(("jax.nn cuDNN, padded values", cudnn, _padded, PADDED_CUDNN))

@@ -51,7 +51,7 @@ def reference(
 
 
 def examples(signature: Signature) -> list[tuple[Any, ...]]:
-    """Groups of several tiles, of part of one and of none, with repeated ids, ids out of range and a token with none."""
+    """Groups of several tiles, of part of one and of none, with repeated ids, ids out of range and an idle token."""
     x, _, weights, *stacks, _, _ = forward.examples(signature.forward)[0]
     rng, tokens = np.random.default_rng(0), min(-(-600 // signature.top_k), len(x))
     ids = rng.choice(np.array([-1, 0, 2, 3, 4], np.int32), (tokens, signature.top_k), p=[0.1, 0.05, 0.55, 0.25, 0.05])

@@ -36,7 +36,9 @@ def reference(
     return jax.vjp(lambda *qkv: forward.reference(signature.forward, *qkv, spans, mask), q, k, v)[1](cotangents)
 
 
-def example(signature: Signature, rng: np.random.Generator, sizes: tuple[int, int, int], *spans: Any) -> tuple[Any, ...]:
+def example(
+    signature: Signature, rng: np.random.Generator, sizes: tuple[int, int, int], *spans: Any
+) -> tuple[Any, ...]:
     """A forward example with its results, and random cotangents."""
     arrays = forward.example(signature.forward, rng, sizes, *spans)
     with jax.ensure_compile_time_eval(), jax.default_device(next(iter(attached("cpu")), None)):

@@ -18,7 +18,7 @@ from dsv2_platforms.meshes import UNVARYING
 def gradients(
     signature: Signature, interpret: bool, x: Array, ids: Array, weights: Array, stacks: tuple[Array, ...], d_out: Array
 ) -> Gradients:
-    """Rows that pad a tile are zero throughout. Tiles past the last that is used hold anything, and nothing reads them."""
+    """Rows that pad a tile are zero throughout. Tiles that are not used hold anything, and nothing reads them."""
     gate, up, down = stacks
     tiles = cut_into_tiles(ids, len(gate), TILE)
     choices, by_expert = tiles.choices.ravel(), partial(_times_expert, interpret, tiles)

@@ -55,7 +55,9 @@ def gradients(
         d_q, d_k, d_v = launch(*by_query)
     else:
         zeros = [jnp.zeros((key_tiles * TILE, *each.shape[1:]), jnp.float32) for each in (k, v)]
-        (d_k, d_v), d_q = lax.scan(add_part, zeros, jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), by_query))
+        (d_k, d_v), d_q = lax.scan(
+            add_part, zeros, jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), by_query)
+        )
     return d_q.reshape(-1, *q.shape[1:])[: len(q)], d_k[: len(k)].astype(k.dtype), d_v[: len(v)].astype(v.dtype)
 
 
