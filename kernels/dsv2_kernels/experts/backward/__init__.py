@@ -11,8 +11,9 @@ OPERATION = Operation[Signature](
     reference=reference,
     examples=examples,
     signatures=(
-        Signature("bfloat16", 576, 384, 3, trained=True),  # The default model
-        Signature("float16", 320, 128, 6),
+        # Narrow, for the interpreter's sake. The gate tries a model's own widths when it first needs their gradients.
+        Signature("bfloat16", 320, 128, 6, trained=True),
+        Signature("float16", 128, 256, 3),
         Signature("bfloat16", 128, 64, 2, trained=True, formats=(Format("int4", 1, 32), None, None)),
     ),
     candidates=(MOSAIC_GPU, Candidate("xla", xla.run_backward)),

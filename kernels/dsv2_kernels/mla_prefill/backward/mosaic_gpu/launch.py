@@ -40,7 +40,9 @@ def gradients(
     plan = Plan(signature, max(size for size in range(1, most + 1) if heads % size == 0), target.interpret)
 
     # The gradient of a score is its weight times (d_out · value - baseline). A row that sees no key has no weights.
-    baseline = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1) - d_lse
+    # Without the barrier XLA fuses the sum into the transposition that follows, and reads at an eighth of the speed.
+    baseline = lax.optimization_barrier(jnp.sum(out.astype(jnp.float32) * d_out, axis=-1).ravel())
+    baseline = baseline.reshape(lse.shape) - d_lse
     lse, baseline = (jnp.where(lse == -jnp.inf, 0, each) for each in (lse * math.log2(math.e), baseline))
     parts = pl.cdiv(query_tiles, room)
     by_query = q, d_out, lse, baseline, locate_rows(spans, len(q))

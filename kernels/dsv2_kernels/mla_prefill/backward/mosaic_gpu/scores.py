@@ -3,6 +3,8 @@
 Everything is transposed, so that keys are wgmma's rows. A computing warpgroup holds 64 keys, and for each 64 queries:
 
     weights = exp(scale · k qᵀ − lse)      d_v += weights d_out      d_scores = weights · (v d_outᵀ − baseline)
+
+Two warpgroups take turns to start their products, which puts one's exponentials under the other's matrix work.
 """
 
 import math
@@ -22,7 +24,6 @@ from dsv2_kernels.mla_prefill.backward.reference import Signature
 from dsv2_platforms.meshes import UNVARYING
 
 LAYOUT = plgpu.Layout.WGMMA
-TUNE = {"regs": 1, "turns": 0}
 
 
 class Arrays(NamedTuple):
@@ -56,8 +57,9 @@ class Plan:
 
     @property
     def keys_in_registers(self) -> bool:
-        """Where they fit. Reading both of wgmma's operands takes all of shared memory's bandwidth."""
-        return bool(TUNE["regs"]) and self.signature.key_width // 4 + self.signature.value_width // 2 <= 112
+        """That spares shared memory's bandwidth. Wider values leave no room. With narrower ones, both products from
+        registers have one shape, and ptxas 13.0 and 13.5 then put the weights where the keys still are."""
+        return self.signature.key_width <= 192 and self.signature.value_width == 128
 
 
 class _Buffers(NamedTuple):
@@ -65,6 +67,7 @@ class _Buffers(NamedTuple):
     v: Ref
     outgoing: Ref  # A block of the scores' gradient.
     keys_full: Ref
+    turn: Ref
     # The ring of stages.
     q: Ref
     d_out: Ref
@@ -73,7 +76,6 @@ class _Buffers(NamedTuple):
     bits: Ref
     full: Ref
     free: Ref
-    turn: Ref
 
 
 class _Place(NamedTuple):
@@ -154,19 +156,18 @@ def _compute(
     keys, values, outgoing = buffers.k.at[group], buffers.v.at[group], buffers.outgoing.at[group]
     if plan.keys_in_registers:
         keys = plgpu.load(keys, layout=LAYOUT)
-    left_values = plgpu.load(values, layout=LAYOUT) if TUNE["regs"] == 2 else values
-    if TUNE["turns"]:
+    if takes_turns := plan.groups == 2:
         plgpu.barrier_arrive(buffers.turn.at[0], predicate=group == 1)
 
     def visit(step: Array, d_v_sums: Ref, scores_sums: Ref, d_weights_sums: Ref) -> None:
         stage, query_block = lax.rem(step, plan.stages), place.query_block(arrays, step)
         is_edge = arrays.seen.is_edge[place.key_tile, query_block >> 1] != 0
         plgpu.barrier_wait(buffers.full.at[stage])
-        if TUNE["turns"]:
+        if takes_turns:
             plgpu.barrier_wait(buffers.turn.at[group])
         plgpu.wgmma(scores_sums, keys, buffers.q.at[stage].T)
-        plgpu.wgmma(d_weights_sums, left_values, buffers.d_out.at[stage].T)
-        if TUNE["turns"]:
+        plgpu.wgmma(d_weights_sums, values, buffers.d_out.at[stage].T)
+        if takes_turns:
             plgpu.barrier_arrive(buffers.turn.at[1 - group])
         scores = plgpu.wgmma_accumulator_load(scores_sums, wait_n=1)
         scores = scores * (signature.scale * math.log2(math.e)) - _per_query(buffers.lse.at[stage])
