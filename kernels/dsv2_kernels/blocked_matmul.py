@@ -40,6 +40,7 @@ class Matmul:
     columns: int  # Of a thread block: 64, 128, 192 or 256.
     left_transposed: bool = False
     right_transposed: bool = False
+    rounded: bool = True  # Whether the result has `dtype`, or is float32.
 
     def __call__(
         self, name: str, work: Callable[..., Work], blocks: int, interpret: bool, *arrays: Any, out: Any
@@ -76,12 +77,15 @@ class Matmul:
             return sums[...]
 
         sums = pl.run_scoped(accumulate, plgpu.ACC((BLOCK, self.columns)))
-        result = (sums if work.scale == 1 else work.scale * sums).astype(self.dtype)
+        result, chunks = sums if work.scale == 1 else work.scale * sums, dict(enumerate(range(0, self.columns, BLOCK)))
+        if not self.rounded:  # Four lanes' floats fill a sector, so they can go straight from the registers.
+            for column in chunks.values():
+                work.out(half, column)[...] = result[:, column : column + BLOCK]
+            return
         # Only this warpgroup read its half of the stages, so the result can leave through them.
-        chunks = dict(enumerate(range(0, self.columns, BLOCK)))
         plgpu.commit_smem()  # It is also a barrier: no warp is still reading.
         for stage, column in chunks.items():
-            ring.left[stage, half] = result[:, column : column + BLOCK]
+            ring.left[stage, half] = result[:, column : column + BLOCK].astype(self.dtype)
         plgpu.commit_smem()
         for stage, column in chunks.items():
             plgpu.copy_smem_to_gmem(ring.left.at[stage, half], work.out(half, column))

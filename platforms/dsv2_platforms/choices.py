@@ -55,6 +55,10 @@ class Choices:
         forced: str | None = None
         forbidden: set[str] = set()
         for rule in self.rules:
+            # A rule for all operations is about the forward kernels. It must not leave a gradient with no candidate.
+            away_from_portable = (rule.candidate == operation.portable.name) == rule.forbid
+            if operation.is_backward and rule.operation is None and away_from_portable:
+                continue
             if rule.operation in (None, operation.name) and rule.candidate in names:
                 if rule.forbid:
                     forbidden.add(rule.candidate)

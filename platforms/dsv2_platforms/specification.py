@@ -31,6 +31,7 @@ class Specification[S]:
     candidates: tuple[Candidate[S], ...]  # best first; the last is portable, and gives the derivatives
     compare: Callable[..., str | None] | None = None  # compare(signature, arrays, got, want) -> the fault or None
     backward: Backward[S] | None = None  # for first derivatives in reverse mode, in place of the portable candidate's
+    is_backward: bool = False  # whether this is what another operation's `backward` calls
 
     def __post_init__(self) -> None:
         names = [candidate.name for candidate in self.candidates]

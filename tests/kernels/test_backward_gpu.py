@@ -1,5 +1,7 @@
 """What the gate's small examples cannot show of the backward kernels: ragged batches, real sizes, and repeatability."""
 
+from importlib import import_module
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,7 +31,7 @@ def assert_matches_the_portable_pass_and_repeats(operation, kernel, gradients, *
 )
 def test_attention_on_ragged_batches(kernel, widths, masked, workspace, monkeypatch):
     """The smaller workspaces take a part of the queries at a time, and a few of the heads."""
-    monkeypatch.setattr("dsv2_kernels.mla_prefill.backward.mosaic_gpu.launch.WORKSPACE", workspace)
+    monkeypatch.setattr(import_module("dsv2_kernels.mla_prefill.backward.mosaic_gpu.launch"), "WORKSPACE", workspace)
     rng, batch, tokens, keys = np.random.default_rng(0), 37, 3000, 1500
     arrays = jax.device_put(random_inputs(rng, tokens, keys, 6, *widths, jnp.bfloat16))
 

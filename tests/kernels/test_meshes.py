@@ -75,7 +75,8 @@ def test_derivatives(operation, where):
         results = jax.tree.leaves(function(*arrays))
         return sum(result.astype(jnp.float32).sum() for result in results)
 
-    if operation.name in ("mla_decode", "index_topk", "sample"):  # Loops of unknown length have no reverse mode.
+    # Loops of unknown length have no reverse mode.
+    if operation.is_backward or operation.name in ("index_topk", "sample"):
         shapes = jax.eval_shape(lambda moved: jax.jvp(loss, (moved,), (moved,)), moving)
         assert [each.shape for each in shapes] == [(), ()]
     else:

@@ -8,7 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv2_platforms import Backward, Candidate, KernelFallbackWarning, Operation, use_kernels, watch_kernels
+from dsv2_platforms import (
+    Backward,
+    Candidate,
+    KernelFallbackWarning,
+    Operation,
+    current_choice,
+    use_kernels,
+    watch_kernels,
+)
 
 X, Y = np.float32([0.5, 1.2, -0.3, 0.1]), np.float32([2, -1, 3, 0.5])
 
@@ -31,6 +39,7 @@ PULL = Operation(
     lambda _: [(X, Y, np.exp(X * Y), Y)],
     (),
     (Candidate("quick", partial(kernel, function=gradients)), Candidate("xla", partial(kernel, function=gradients))),
+    is_backward=True,
 )
 EXP = Operation(
     "exp",
@@ -118,3 +127,19 @@ def test_a_wrong_backward_kernel_never_serves():
     )
     with use_kernels(candidates={PULL.name: wrong}), pytest.warns(KernelFallbackWarning, match="wrong_result"):
         assert assert_as_the_formula(reverse) == {("both", "quick")}
+
+
+@pytest.mark.parametrize(
+    ("rules", "ruling"),
+    [
+        ("quick", (None, set())),
+        ("-xla", (None, set())),
+        ("xla", ("xla", set())),
+        ("-quick", (None, {"quick"})),
+        ("exp_backward=quick", ("quick", set())),
+        ("exp_backward=-xla", (None, {"xla"})),
+    ],
+)
+def test_only_a_rule_that_names_a_backward_pass_takes_its_portable_candidate_away(rules, ruling):
+    with use_kernels(rules):
+        assert current_choice().ruling(PULL) == ruling

@@ -17,4 +17,5 @@ OPERATION = Operation[Signature](
         Signature("bfloat16", 128, 64, 2, trained=True, formats=(Format("int4", 1, 32), None, None)),
     ),
     candidates=(MOSAIC_GPU, Candidate("xla", xla.run_backward)),
+    is_backward=True,
 )

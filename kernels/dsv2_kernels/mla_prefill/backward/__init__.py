@@ -15,4 +15,5 @@ OPERATION = Operation[Signature](
         Signature("float16", 192, 64, 192**-0.5, masked=True),  # The default model, on packed documents
     ),
     candidates=(MOSAIC_GPU, Candidate("xla", xla.run_backward)),
+    is_backward=True,
 )

@@ -25,13 +25,13 @@ def gradients(
     inputs, d_outputs = (rows_or_zeros(array, choices // signature.top_k) for array in (x, d_out))
     shares = rows_or_zeros(weights.ravel(), choices)[:, None]
 
-    gated, lifted = (by_expert(inputs, stack, transposed=True).astype(jnp.float32) for stack in (gate, up))
+    gated, lifted = (by_expert(inputs, stack, transposed=True, rounded=False) for stack in (gate, up))
     active, pull = jax.vjp(lambda gated, lifted: jax.nn.silu(gated) * lifted, gated, lifted)
-    d_active = by_expert(d_outputs, down, transposed=False).astype(jnp.float32)
+    d_active = by_expert(d_outputs, down, rounded=False)
     d_gated, d_lifted = (each.astype(x.dtype) for each in pull(shares * d_active))
 
     row = jnp.full(ids.size, len(choices)).at[choices].set(jnp.arange(len(choices)), mode="drop").reshape(ids.shape)
-    d_inputs = by_expert(d_gated, gate, transposed=False), by_expert(d_lifted, up, transposed=False)
+    d_inputs = by_expert(d_gated, gate), by_expert(d_lifted, up)
     d_x = sum(rows_or_zeros(part, column).astype(jnp.float32) for part in d_inputs for column in row.T)
     d_weights = rows_or_zeros((active * d_active).sum(-1), row)
     pairs = (d_gated, inputs), (d_lifted, inputs), (d_outputs, (shares * active).astype(x.dtype))
@@ -50,7 +50,12 @@ def _start(index: Array, size: int, width: int) -> Array:
 
 
 def _times_expert(
-    interpret: bool, tiles: Tiles, rows: Float[Array, "rows depth"], stack: Array, *, transposed: bool
+    interpret: bool,
+    tiles: Tiles,
+    rows: Float[Array, "rows depth"],
+    stack: Array,
+    transposed: bool = False,
+    rounded: bool = True,
 ) -> Float[Array, "rows width"]:
     """Each row times its expert's matrix, which is [depth, width], or `transposed`."""
     width = stack.shape[1 if transposed else 2]
@@ -72,8 +77,8 @@ def _times_expert(
             wanted=tile < used[0],
         )
 
-    matmul = Matmul(rows.dtype, columns, right_transposed=transposed)
-    out = jax.ShapeDtypeStruct((len(rows), width), rows.dtype, manual_axis_type=UNVARYING)
+    matmul = Matmul(rows.dtype, columns, right_transposed=transposed, rounded=rounded)
+    out = jax.ShapeDtypeStruct((len(rows), width), rows.dtype if rounded else jnp.float32, manual_axis_type=UNVARYING)
     blocks = len(tiles.experts) * pieces
     return matmul("times_expert", work, blocks, interpret, rows, stack, tiles.experts, tiles.used[None], out=out)
 
