@@ -1,6 +1,6 @@
 """The specification of `mla_prefill_backward`, and the inputs on which candidates are held to it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from jaxtyping import Array, Float32
 from dsv2_kernels.mla_prefill import reference as forward
 from dsv2_kernels.mla_prefill.reference import Keys, Mask, Queries, Values
 from dsv2_kernels.mla_prefill.spans import Spans
+from dsv2_platforms import compare_by_dtype
 from dsv2_platforms.devices import attached
 
 type Pair = tuple[Array, Float32[Array, "tokens heads"]]  # The output and the log-sum-exp, or their cotangents.
@@ -32,8 +33,29 @@ class Signature:
 def reference(
     signature: Signature, q: Queries, k: Keys, v: Values, spans: Spans, mask: Mask, saved: Pair, cotangents: Pair
 ) -> Gradients:
-    """JAX's own derivative of the forward reference, which has no use for what was saved."""
-    return jax.vjp(lambda *qkv: forward.reference(signature.forward, *qkv, spans, mask), q, k, v)[1](cotangents)
+    """JAX's own derivative of the forward reference, for the output as it was saved.
+
+    Each score's gradient holds the term d_out · out, as it holds -d_lse. So the saved output's rounding moves the latter.
+    """
+    exact, wide = replace(signature.forward, dtype="float32"), (x.astype(np.float32) for x in (q, k, v))
+    (out, _), pull = jax.vjp(lambda *qkv: forward.reference(exact, *qkv, spans, mask), *wide)
+    d_out, d_lse = cotangents[0].astype(np.float32), cotangents[1]
+    return jax.tree.map(lambda d: d.astype(q.dtype), pull((d_out, d_lse - (d_out * (saved[0] - out)).sum(-1))))
+
+
+def compare(signature: Signature, arrays: tuple[Any, ...], got: Gradients, want: Gradients) -> str | None:
+    """Each row is held to its own size. That of a query with two keys is ten times the usual, and so is its rounding."""
+
+    def in_proportion(result: Any, right: Any) -> Any:
+        if (result.shape, result.dtype) != (right.shape, right.dtype):
+            return result
+        squares = np.square(np.asarray(right, np.float64)).mean(-1, keepdims=True)
+        sizes = np.sqrt(np.maximum(squares, squares.mean() / 4 or 1))
+        return (np.asarray(result, np.float64) / sizes).astype(np.float32)
+
+    if jax.tree.structure(got) == jax.tree.structure(want):
+        got, want = (jax.tree.map(in_proportion, each, want) for each in (got, want))
+    return compare_by_dtype(signature, arrays, got, want)
 
 
 def example(
