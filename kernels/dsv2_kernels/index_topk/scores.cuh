@@ -7,7 +7,7 @@
 #include <cuda_pipeline.h>
 
 #include "queries.cuh"
-#if __CUDA_ARCH__ == 900
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "../cuda/wgmma.cuh"
 #endif
 
@@ -36,7 +36,7 @@ struct Stage {
   __device__ void load(uint32_t (&r)[4], int row, int vector) { load_matrices(r, shared_address(at(row, vector))); }
 };
 
-#if __CUDA_ARCH__ == 900
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 // Starts d = heads . keys^T for 16 heads of each warp and all keys of a stage.
 __device__ inline void start_product(float (&d)[32], const uint32_t (&heads)[kSteps][4], const Stage& stage) {
   const Operand keys = Operand::swizzled(shared_address(&stage));
@@ -104,7 +104,7 @@ struct Scorer {
 
   // All four warps must call this together.
   __device__ void score_64(Stage& keys, uint2* scores) const {
-#if __CUDA_ARCH__ == 900
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
     float products[2][32];
     float2 sums[8] = {};
     start_product(products[0], heads[0], keys);
@@ -167,7 +167,7 @@ __device__ void score_queries(const Arguments& in, int row, int count, int seque
     const uint4* next = upcoming[kStages - 1];  // Found a turn early, to hide the wait for the page table.
     for (int turn = 0; turn < turns; ++turn, scores += kStageKeys / 2) {
       __pipeline_wait_prior(kStages - 2);
-#if __CUDA_ARCH__ == 900
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
       fence_async_proxy();
 #endif
       __syncthreads();
