@@ -30,7 +30,7 @@ def gradient_figures(model: Model, length: int) -> Iterator[Figure]:
 
 def lora_figures(model: Model, length: int) -> Iterator[Figure]:
     """A step of AdamW on adapters for attention's projections, and then for the routed experts too. Adapts `model`."""
-    tokens, figure = _tokens(model, length), _figure("", 0, model, length, passes=2)
+    tokens, figure = _tokens(model, length), _figure("", 0, model, length, passes=2)  # Counted without the adapters.
     for experts in (False, True)[: 1 + any(model.config.moe_layers)]:
         add_lora(model, "experts.*" if experts else "self_attn.*", rank=RANK, rngs=nnx.Rngs(0))
         yield Figure(lora_name(length, experts), _step_seconds(model, tokens), figure.flops, figure.bytes, length)
@@ -45,11 +45,11 @@ def cross_entropy(model: Model, tokens: Int[Array, "1 length"]) -> Array:
 
 
 def _step_seconds(model: Model, tokens: Int[Array, "1 length"]) -> float:
-    (graph, adapters, frozen), optimiser = nnx.split(model, nnx.LoRAParam, ...), optax.adamw(1e-4)
+    (graph, adapters, *frozen), optimiser = nnx.split(model, nnx.LoRAParam, ...), optax.adamw(1e-4)
 
     @jax.jit
     def step(adapters: Any, moments: Any, frozen: Any, tokens: Array) -> tuple[Any, Any, Array]:
-        loss, gradients = jax.value_and_grad(lambda own: nnx.merge(graph, own, frozen).loss(tokens))(adapters)
+        loss, gradients = jax.value_and_grad(lambda own: nnx.merge(graph, own, *frozen).loss(tokens))(adapters)
         changes, moments = optimiser.update(gradients, moments, adapters)
         return optax.apply_updates(adapters, changes), moments, loss
 

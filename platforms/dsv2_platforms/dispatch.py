@@ -185,9 +185,10 @@ def _with_own_backward(
     wanted = tuple(any(jax.tree.leaves(each)) for each in unflatten([i in moving for i in range(len(primals))]))
 
     def pull(inputs: Sequence[Any], saved: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-        arrays, known = unflatten(inputs), (saved_tree.unflatten(saved), results_tree.unflatten(cotangents))
+        arrays, kept = unflatten(inputs), jax.tree.unflatten(saved_tree, saved)
+        given = jax.tree.unflatten(results_tree, cotangents)
         with choices.context(site.choices):
-            return gradients_of(moving, arrays, backward.pull(site.signature, arrays, *known, wanted))
+            return gradients_of(moving, arrays, backward.pull(site.signature, arrays, kept, given, wanted))
 
     tangent = Tangent(formula, pull, len(primals), moving, tuple(each.to_tangent_aval() for each in site.results))
     return results, tangent(*primals, *saved, *moved)

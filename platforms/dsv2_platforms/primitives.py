@@ -35,6 +35,7 @@ def slopes(function: Function, inputs: Sequence[Any], moving: Sequence[int], tan
 
 def gradients_of(wanted: Sequence[int], arguments: tuple[Any, ...], gradients: Sequence[Any]) -> list[Any]:
     """Those of some of the arguments' leaves. `gradients` has one for each argument, in which None stands for zeros."""
+    tree: Any
     leaves, tree = jax.tree.flatten(arguments)
     flat = tree.flatten_up_to(jax.tree.broadcast(tuple(gradients), arguments, is_leaf=lambda part: part is None))
     return [jnp.zeros_like(leaves[index]) if flat[index] is None else flat[index] for index in wanted]

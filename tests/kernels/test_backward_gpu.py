@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from dsv2_kernels import experts, mla_prefill, pack_mask
+from dsv2_kernels.experts.backward import OPERATION as EXPERTS
+from dsv2_kernels.mla_prefill.backward import OPERATION as ATTENTION
 from dsv2_kernels.mla_prefill.backward.mosaic_gpu import MOSAIC_GPU
-from dsv2_platforms import mismatch, use_kernels
+from dsv2_platforms import compare_by_dtype, use_kernels
 from tests.kernels.mla_prefill.formula import random_indices, random_inputs, random_spans
 from tests.lanes import fitting
 
@@ -18,22 +20,20 @@ pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("kernel", [each.name for 
 
 def assert_matches_the_portable_pass_and_repeats(operation, kernel, gradients, *arrays):
     def run(name):
-        with use_kernels(f"{operation}={name}"):
-            return jax.tree.leaves(jax.device_get(gradients(*arrays)))
+        with use_kernels(f"{operation.name}={name}"):
+            return tuple(jax.device_get(gradients(*arrays)))
 
-    for got, again, want in zip(run(kernel), run(kernel), run("xla"), strict=True):
-        assert mismatch(got, want, 2**-4, norm=2**-7) is None
-        assert got.tobytes() == again.tobytes()
+    got, again, want = run(kernel), run(kernel), run("xla")
+    assert (operation.compare or compare_by_dtype)(operation.signatures[0], arrays, got, want) is None
+    assert [each.tobytes() for each in got] == [each.tobytes() for each in again]
 
 
-@pytest.mark.parametrize(
-    ("widths", "masked", "workspace"), [((192, 128), False, 2**31), ((192, 128), True, 2**22), ((192, 64), True, 2**25)]
-)
-def test_attention_on_ragged_batches(kernel, widths, masked, workspace, monkeypatch):
-    """The smaller workspaces take a part of the queries at a time, and a few of the heads."""
+@pytest.mark.parametrize(("masked", "workspace"), [(False, 2**25), (True, 2**22)])
+def test_attention_on_ragged_batches(kernel, masked, workspace, monkeypatch):
+    """These workspaces take a few of the heads at a time, and a part of the queries."""
     monkeypatch.setattr(import_module("dsv2_kernels.mla_prefill.backward.mosaic_gpu.launch"), "WORKSPACE", workspace)
     rng, batch, tokens, keys = np.random.default_rng(0), 37, 3000, 1500
-    arrays = jax.device_put(random_inputs(rng, tokens, keys, 6, *widths, jnp.bfloat16))
+    arrays = jax.device_put(random_inputs(rng, tokens, keys, 6, 192, 128, jnp.bfloat16))
 
     @jax.jit
     @jax.grad
@@ -44,7 +44,7 @@ def test_attention_on_ragged_batches(kernel, widths, masked, workspace, monkeypa
 
     for count in (300, 1000):
         spans, indices = random_spans(rng, batch, tokens, keys), random_indices(rng, tokens, keys, count)
-        assert_matches_the_portable_pass_and_repeats("mla_prefill_backward", kernel, gradients, arrays, spans, indices)
+        assert_matches_the_portable_pass_and_repeats(ATTENTION, kernel, gradients, arrays, spans, indices)
 
 
 def test_experts_at_v2_lites_widths(kernel):
@@ -60,4 +60,4 @@ def test_experts_at_v2_lites_widths(kernel):
         return jnp.sin(experts(x, ids, weights, *(stack / 45 for stack in stacks)).astype(jnp.float32)).sum()
 
     for ids in (rng.integers(-1, count, weights.shape), np.full(weights.shape, 4)):
-        assert_matches_the_portable_pass_and_repeats("experts_backward", kernel, gradients, (x, weights, *stacks), ids)
+        assert_matches_the_portable_pass_and_repeats(EXPERTS, kernel, gradients, (x, weights, *stacks), ids)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from dsv2_kernels import Spans, experts, mla_prefill
+from dsv2_kernels.formulas import matmul
 from dsv2_kernels.mla_prefill.reference import Signature, reference
 from dsv2_platforms.reversible import with_backward
 
@@ -76,3 +77,13 @@ def test_hessian_products_are_the_formulas(problem):
     product = jax.jit(lambda arrays: jax.vjp(jax.grad(ours), arrays)[1](direction)[0])(arrays)
     for got, right in zip(product, want, strict=True):
         np.testing.assert_allclose(got, right, rtol=0, atol=1e-4 * np.abs(right).max())
+
+
+def test_the_backward_pass_of_float32_logits_multiplies_in_bfloat16():
+    x, weight = (np.random.default_rng(0).standard_normal(shape).astype(jnp.bfloat16) for shape in ((3, 8), (5, 8)))
+    _, pull = jax.vjp(lambda x, weight: matmul(x, weight, jnp.float32), x, weight)
+    cotangent = np.random.default_rng(1).standard_normal((3, 5), np.float32)
+    rounded = cotangent.astype(jnp.bfloat16).astype(np.float64)
+    want = rounded @ weight.astype(np.float64), rounded.T @ x.astype(np.float64)
+    for got, right in zip(pull(cotangent), want, strict=True):
+        np.testing.assert_array_equal(got, right.astype(jnp.bfloat16))

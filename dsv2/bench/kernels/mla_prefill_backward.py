@@ -16,7 +16,7 @@ MASKED = ((1, 128, 4096),)
 
 @jax.jit
 def _forward(q: jax.Array, k: jax.Array, v: jax.Array, spans: Any, mask: jax.Array | None = None) -> Any:
-    return jax.vjp(lambda *qkv: mla_prefill(*qkv, spans, scale=SCALE, mask=mask)[0], q, k, v)
+    return jax.vjp(lambda q, k, v: mla_prefill(q, k, v, spans, scale=SCALE, mask=mask)[0], q, k, v)
 
 
 def _arguments(inputs: Callable[..., tuple[Any, ...]], *shape: int) -> tuple[Any, ...]:

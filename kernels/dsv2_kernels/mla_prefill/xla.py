@@ -25,10 +25,10 @@ type Pair = tuple[Array, Array]
 
 
 def run(target: Target, signature: Signature, q: Queries, k: Keys, v: Values, spans: Spans, mask: Mask) -> Attended:
-    attend, gradients = (partial(each, signature.scale, _block(target)) for each in (_attend, _gradients))
+    attend = partial(_attend, signature.scale, _block(target))
 
     def backward(inputs: tuple[Any, ...], cotangents: Pair) -> tuple[Any, ...]:
-        return *gradients(*inputs, attend(*inputs), cotangents), None, None
+        return *run_backward(target, signature, *inputs, attend(*inputs), cotangents), None, None
 
     return signature.finish(*with_backward(attend, backward)(*vary_alike((q, k, v, spans, mask))))
 

@@ -86,3 +86,20 @@ def test_a_measured_route_table_is_accepted_by_load(capsys, tmp_path):
 def test_refusals(capsys, arguments, message):
     status, out, error = bench(capsys, *arguments)
     assert (status, out) == (2, "") and message in error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "names"),
+    [
+        ("gradients", ["forward 16", "forward and backward 16"]),
+        ("lora", ["LoRA step 16, attention", "LoRA step 16, attention and experts"]),
+    ],
+)
+def test_training(command, names, capsys, monkeypatch):
+    monkeypatch.setattr(usage, "_everything", usage._Watcher())
+    monkeypatch.setattr(Ceilings, "measure", lambda: Ceilings(1e9, 1e9))
+    status, out, _ = bench(capsys, command, "--model", CHECKPOINTS / "v3", "--layers", 2, "--length", 16, "--json")
+    report = json.loads(out)
+    assert (status, [figure["name"] for figure in report["figures"]]) == (0, names)
+    assert {"experts_backward=xla", "mla_prefill_backward=xla"} <= set(report["kernels"])

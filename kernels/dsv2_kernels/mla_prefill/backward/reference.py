@@ -35,16 +35,16 @@ def reference(
 ) -> Gradients:
     """JAX's own derivative of the forward reference, for the output as it was saved.
 
-    Each score's gradient holds the term d_out · out, as it holds -d_lse. So the saved output's rounding moves the latter.
+    A score's gradient depends on d_out · out - d_lse. So rounding the output is the same as moving d_lse.
     """
     exact, wide = replace(signature.forward, dtype="float32"), (x.astype(np.float32) for x in (q, k, v))
-    (out, _), pull = jax.vjp(lambda *qkv: forward.reference(exact, *qkv, spans, mask), *wide)
+    (out, _), pull = jax.vjp(lambda q, k, v: forward.reference(exact, q, k, v, spans, mask), *wide)
     d_out, d_lse = cotangents[0].astype(np.float32), cotangents[1]
     return jax.tree.map(lambda d: d.astype(q.dtype), pull((d_out, d_lse - (d_out * (saved[0] - out)).sum(-1))))
 
 
 def compare(signature: Signature, arrays: tuple[Any, ...], got: Gradients, want: Gradients) -> str | None:
-    """Each row is held to its own size. That of a query with two keys is ten times the usual, and so is its rounding."""
+    """Holds each row to its own size. That of a query with two keys is ten times the usual, as is its rounding."""
 
     def in_proportion(result: Any, right: Any) -> Any:
         if (result.shape, result.dtype) != (right.shape, right.dtype):
@@ -53,7 +53,7 @@ def compare(signature: Signature, arrays: tuple[Any, ...], got: Gradients, want:
         sizes = np.sqrt(np.maximum(squares, squares.mean() / 4 or 1))
         return (np.asarray(result, np.float64) / sizes).astype(np.float32)
 
-    if jax.tree.structure(got) == jax.tree.structure(want):
+    if isinstance(got, tuple) and len(got) == len(want):
         got, want = (jax.tree.map(in_proportion, each, want) for each in (got, want))
     return compare_by_dtype(signature, arrays, got, want)
 

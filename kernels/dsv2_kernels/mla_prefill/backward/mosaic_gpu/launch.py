@@ -49,17 +49,16 @@ def gradients(
     by_query = jax.tree.map(partial(_in_whole_tiles, tiles=parts * pl.cdiv(query_tiles, parts)), by_query)
     launch = partial(_launch, plan, _in_whole_tiles(k, key_tiles), _in_whole_tiles(v, key_tiles), mask)
 
-    def add_part(sums: Any, part: Any) -> tuple[Any, Array]:
-        d_q, *d_kv = launch(*part)
-        return [total + each for total, each in zip(sums, d_kv, strict=True)], d_q
+    def add_part(sums: tuple[Array, Array], part: Any) -> tuple[tuple[Array, Array], Array]:
+        d_q, d_k, d_v = launch(*part)
+        return (sums[0] + d_k, sums[1] + d_v), d_q
 
     if parts == 1:
         d_q, d_k, d_v = launch(*by_query)
     else:
-        zeros = [jnp.zeros((key_tiles * TILE, *each.shape[1:]), jnp.float32) for each in (k, v)]
-        (d_k, d_v), d_q = lax.scan(
-            add_part, zeros, jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), by_query)
-        )
+        d_k, d_v = (jnp.zeros((key_tiles * TILE, *each.shape[1:]), jnp.float32) for each in (k, v))
+        by_part = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), by_query)
+        (d_k, d_v), d_q = lax.scan(add_part, (d_k, d_v), by_part)
     return d_q.reshape(-1, *q.shape[1:])[: len(q)], d_k[: len(k)].astype(k.dtype), d_v[: len(v)].astype(v.dtype)
 
 
@@ -73,7 +72,7 @@ def _launch(
 ) -> Gradients:
     heads, seen = q.shape[1], visibility(rows, mask, len(k))
     q, k, v, d_out = (x.reshape(len(x), -1) for x in (q, k, v, d_out))
-    results = d_q, d_k, d_v = [jax.new_ref(lax.empty(x.shape, x.dtype)) for x in (q, k, v)]
+    d_q, d_k, d_v = (jax.new_ref(lax.empty(x.shape, x.dtype)) for x in (q, k, v))
     lse, baseline = lse.T, baseline.T
 
     @pl.loop(0, heads // plan.heads)
@@ -83,8 +82,7 @@ def _launch(
         _multiply(plan, d_scores, q, seen.of_keys, first_head, d_k, for_queries=False)
         _multiply(plan, d_scores, k, seen.of_queries, first_head, d_q, for_queries=True)
 
-    d_q, d_k, d_v = (jax.freeze(ref).reshape(len(ref), heads, -1) for ref in results)
-    return d_q, d_k, d_v
+    return jax.tree.map(lambda ref: jax.freeze(ref).reshape(len(ref), heads, -1), (d_q, d_k, d_v))
 
 
 def _multiply(

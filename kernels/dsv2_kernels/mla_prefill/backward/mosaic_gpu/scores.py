@@ -19,7 +19,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from dsv2_kernels.blocked_matmul import BLOCK, Ref, kernel, run_of, split_roles, swizzled
-from dsv2_kernels.mla_prefill.backward.mosaic_gpu.visibility import Visibility
 from dsv2_kernels.mla_prefill.backward.reference import Signature
 from dsv2_platforms.meshes import UNVARYING
 
@@ -35,7 +34,7 @@ class Arrays(NamedTuple):
     d_out: Ref
     lse: Ref  # [heads, queries], to the base 2.
     baseline: Ref  # Likewise.
-    seen: Visibility
+    seen: Ref  # A `Visibility`.
     first_head: Ref  # [1]
 
 
@@ -201,5 +200,5 @@ def _per_query(vector: Ref) -> Array:
 
 def _hide(scores: Array, bits: Ref, group: Array) -> Array:
     key = plgpu.broadcasted_iota(jnp.int32, scores.shape, 0, layout=LAYOUT)
-    words = jnp.where(key < 32, *(_per_query(bits.at[2 * group + word]) for word in (0, 1)))
-    return jnp.where(words >> (key & 31) & 1 != 0, scores, -jnp.inf)
+    low, high = (_per_query(bits.at[2 * group + word]) for word in (0, 1))
+    return jnp.where(jnp.where(key < 32, low, high) >> (key & 31) & 1 != 0, scores, -jnp.inf)
