@@ -186,6 +186,7 @@ class Intake:
     def in_vocabulary(self, tokens: Sequence[Any]) -> list[int]:
         ids = list(tokens)
         if set(map(type, ids)) - {int}:
+            ids = [token.item() if getattr(token, "shape", None) == () else token for token in ids]
             if others := [token for token in ids if not is_integer(token)]:
                 raise Error(f"Token ids must be integers, not {others[0]!r:.40}.")
             ids = list(map(int, ids))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -30,6 +31,7 @@ def test_a_stream_adds_up_to_the_text_and_the_text_to_the_tokens(llm, whole):
 def test_encode_gives_the_ids_that_generate_uses(llm, whole):
     assert llm.generate([llm.encode(PROMPT)], **SETTINGS) == [whole]
     assert llm.decode(np.array(llm.encode(PROMPT))) == PROMPT
+    assert llm.decode(list(jnp.array(llm.encode(PROMPT)))) == PROMPT  # As [logits.argmax()] is.
     messages = [{"role": "user", "content": "Hi"}]
     assert llm.generate([llm.encode(messages)], **SETTINGS) == [llm.chat(messages, **SETTINGS)]
 
