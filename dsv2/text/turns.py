@@ -46,9 +46,13 @@ class Turns:
     notice: Callable[[str], None]
 
     def find(self, messages: list[Message]) -> tuple[str, list[int]]:
-        """The conversation's text, and the places in it where each answer starts and ends."""
+        """The conversation's text, and the places in it where each answer that counts starts and ends."""
         answers, whole, bounds = _answers(messages), self._whole(messages), []
         for number in answers:
+            if (weight := messages[number].get("weight", 1)) not in (0, 1):
+                raise Error(f"messages[{number}] has a weight of {weight!r:.40}, which must be 0 or 1.")
+            if not weight:
+                continue
             start, end = self._start(whole, messages, number), self._end(whole, messages, number)
             if not (answer := whole.text[start:end]):
                 raise Error(f"The chat template writes nothing for messages[{number}], so it cannot be trained on.")

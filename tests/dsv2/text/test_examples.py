@@ -64,6 +64,11 @@ def test_the_mask_covers_each_answer_and_its_stop_token():
     assert mask == [False, False, False, False, True, True, False, False]
 
 
+def test_an_answer_of_weight_0_is_only_context():
+    messages = [QUESTION, ANSWER | {"weight": 0}, NEXT, LATER | {"weight": 1}]
+    assert answers(tokenizer(CHATML), messages) == [f"Später.{IM_END}"]
+
+
 def test_a_newline_after_the_stop_token_is_not_the_models():
     assert answers(tokenizer(CHATML), TURNS) == [f"At noon.{IM_END}", f"Später.{IM_END}"]
 
@@ -108,6 +113,7 @@ def test_a_template_without_a_stop_token_gets_a_notice(caplog):
         ([ANSWER], r"messages\[0\] answers nothing"),
         ([QUESTION, ANSWER, LATER], r"messages\[2\] answers nothing"),
         ([QUESTION, ANSWER | {"prefix": True}], "is a prefix"),
+        ([QUESTION, ANSWER | {"weight": 0.5}], r"messages\[1\] has a weight of 0.5"),
         ([QUESTION, ANSWER, SYSTEM, NEXT, LATER], r"which tokens belong to messages\[1\]"),
     ],
 )
