@@ -17,6 +17,7 @@ import ml_dtypes
 import numpy as np
 
 from dsv2.checkpoint import open_checkpoint
+from dsv2.checkpoint.export_config import published_config
 from dsv2.checkpoint.inventory import published_shapes
 from dsv2.checkpoint.parameters import parameters
 from dsv2.checkpoint.shards import DTYPES, INDEX_FILE
@@ -79,7 +80,9 @@ def write_shard(path: Path, tensors: Shapes, seed: int) -> None:
 
 
 def write_checkpoint(config: Config, folder: Path, shard_bytes: int = SHARD_BYTES) -> int:
-    shapes = {path: weight.shape for path, weight in parameters(abstract_model(config, "bfloat16")).items()}
+    model = abstract_model(config, "bfloat16")
+    settings = published_config(model) | {"model_type": config.model_type, "dtype": "bfloat16"}
+    shapes = {path: weight.shape for path, weight in parameters(model).items()}
     tensors = published_shapes(shapes)
     shards = split_into_shards(tensors, shard_bytes)
     for name, shape in tensors.items():  # Or every writer would draw the same pools at once.
@@ -92,7 +95,7 @@ def write_checkpoint(config: Config, folder: Path, shard_bytes: int = SHARD_BYTE
     (folder / INDEX_FILE).write_text(
         json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=1)
     )
-    (folder / "config.json").write_text(json.dumps(config.to_dict() | {"dtype": "bfloat16"}, indent=1))
+    (folder / "config.json").write_text(json.dumps(settings, indent=1))
     return total
 
 

@@ -240,6 +240,7 @@ def test_a_random_checkpoint_loads(tmp_path):
     shards = list(tmp_path.glob("model/*.safetensors"))
     model = dsv2.load(tmp_path / "model")
     assert (model.config, len(shards) > 1) == (config, True)
+    assert json.loads((tmp_path / "model/config.json").read_bytes())["architectures"] == ["DeepseekV32ForCausalLM"]
     assert_holds(model, {name: tensor for shard in shards for name, tensor in load_file(shard).items()})
     assert np.std(np.float32(model.lm_head.weight[...])) == pytest.approx(40**-0.5, rel=0.1)
 
