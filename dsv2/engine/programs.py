@@ -24,7 +24,7 @@ from dsv2.engine.step import apply_layer, compute_logits, embed, sample_tokens
 from dsv2.model import Pages
 from dsv2.model.transformer import through_layers
 
-GRAPH_TOKENS = 1024  # A longer prefill keeps the device busy while even a slow host launches kernels one by one.
+GRAPH_TOKENS = 2048  # A longer prefill keeps the device busy while even a slow host launches kernels one by one.
 
 type Weights = list[jax.Array]  # The model's leaves.
 type Stage = Callable[..., Any]
