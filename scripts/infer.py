@@ -25,7 +25,8 @@ def draw(logits: Array, temperature: float, key: Array) -> Array:
 
 
 # The model is an argument, so its weights are not compiled in. The cache is made here, so it is known to be empty.
-@jax.jit(static_argnames=("capacity", "temperature"))
+# The option spares a GPU tuning matrix products of its own, which would run only once.
+@jax.jit(static_argnames=("capacity", "temperature"), compiler_options={"xla_gpu_enable_triton_gemm": False})
 def prefill(
     model: dsv2.Model, prompt: Array, key: Array, capacity: int, temperature: float
 ) -> tuple[Array, dsv2.Cache]:
