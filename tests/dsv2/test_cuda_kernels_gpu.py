@@ -139,6 +139,18 @@ def test_a_batch_of_uneven_prompts(kind):
 
 
 @pytest.mark.parametrize("kind", ["dense", "sparse"])
+def test_the_fp8_cache(kind):
+    prompts = draw(4, 1, 65, 400)
+    llm = dsv2.LLM(model_of(kind), cache_dtype="fp8", cache_tokens=4096, max_context=LONGEST, max_batch=4)
+    with watch_kernels() as served:
+        answers = llm.generate(prompts, max_tokens=40, **GREEDY)
+    with dsv2.use_kernels("xla"):
+        scores = llm.score(prompts, [done.token_ids for done in answers])
+    assert_small(*(np.abs(np.subtract(a.logprobs, b.logprobs)) for a, b in zip(answers, scores, strict=True)))
+    assert_ours(served, "mla_absorb", "mla_decode" if kind == "dense" else "sparse_mla")
+
+
+@pytest.mark.parametrize("kind", ["dense", "sparse"])
 def test_requests_that_are_pre_empted(kind):
     model, prompts = model_of(kind), draw(3, 120, 120, 120, 120)
     llm = dsv2.LLM(model, cache_tokens=832, max_context=LONGEST)  # The prompts fit together, but their answers do not.

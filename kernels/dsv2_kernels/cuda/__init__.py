@@ -27,6 +27,11 @@ def weight_flags(signature: Any) -> tuple[str, ...]:
     return *dtype_flags(signature), *loader_flags(signature.formats[0] if signature.formats else None)
 
 
+def cache_flags(signature: Any) -> tuple[str, ...]:
+    """The dtype's, and what makes a cache row (fp8_cache.cuh) one of the signature's format."""
+    return *dtype_flags(signature), *(("-DDSV2_FP8_CACHE",) if signature.cache_dtype == "fp8" else ())
+
+
 def needs_16_bits(dtype: str) -> str | None:
     return None if dtype in ("bfloat16", "float16") else f"needs bfloat16 or float16, not {dtype}"
 

@@ -4,6 +4,9 @@
 //
 // The product sums over kv_b's rows, the opposite of what mma wants. So a lane loads the same two columns of four rows
 // and swaps halves between registers. A warp owns its 16 columns alone, and nothing is added across warps.
+#include <cuda_fp8.h>
+
+#include "../cuda/fp8_cache.cuh"
 #include "../cuda/skinny.cuh"
 
 namespace dsv2 {
@@ -16,7 +19,8 @@ struct Absorption {
   const Elem *q, *kv, *norm, *kv_b;
   const float *cos, *sin;
   const int* slots;
-  Elem *out, *pages;
+  Elem* out;
+  char* pages;
   int64_t capacity;  // The cache's slots.
   int tokens, heads, head_rows, nope, rope, latent;
   float eps;
@@ -88,27 +92,55 @@ __device__ void rotate_queries(const Absorption& p, int head, int first_token, i
   }
 }
 
+// The largest magnitude among eight values, as a float's bits. Compared as integers, NaN is the largest of all.
+__device__ uint32_t largest_bits(uint4 v) {
+  const auto two = [](uint32_t pair) {
+    return max(__float_as_uint(unpack(pair).x) & 0x7fffffff, __float_as_uint(unpack(pair).y) & 0x7fffffff);
+  };
+  return max(max(two(v.x), two(v.y)), max(two(v.z), two(v.w)));
+}
+
+__device__ uint2 to_codes(uint4 v, float factor) {
+  const auto two = [=](uint32_t pair) -> uint32_t {
+    return __nv_cvt_float2_to_fp8x2({unpack(pair).x * factor, unpack(pair).y * factor}, __NV_SATFINITE, __NV_E4M3);
+  };
+  return {two(v.x) | two(v.y) << 16, two(v.z) | two(v.w) << 16};
+}
+
 // The block's last warp rotates the key; the others each norm a part of the latent.
 __device__ void write_row(const Absorption& p, int token) {
   const Elem* from = p.kv + token * (p.latent + p.rope);
   const int64_t slot = p.slots[token];
   const bool written = 0 <= slot && slot < p.capacity;
-  Elem* to = p.pages + slot * (p.latent + p.rope);
-  if (warp_index() == kWarps - 1) return p.rotate(from + p.latent, to + p.latent, token, written);
+  char* to = p.pages + slot * cache_row_bytes(p.latent, p.rope);
+  Elem* key = reinterpret_cast<Elem*>(to + p.latent * (kFp8Cache ? 1 : sizeof(Elem)));
+  if (warp_index() == kWarps - 1) return p.rotate(from + p.latent, key, token, written);
 
   const int mine = threadIdx.x * 8;
   const uint4 values = load16_if(mine < p.latent, from + mine), norm = load16_if(mine < p.latent, p.norm + mine);
-  uint4 all[kWarps - 1];
+  uint4 all[kWarps - 1], all_norms[kWarps - 1];
 #pragma unroll
   for (int i = 0; i < kWarps - 1; ++i) {
     const int column = (32 * i + lane_index()) * 8;
     all[i] = load16_if(column < p.latent, from + column);
+    if constexpr (kFp8Cache) all_norms[i] = load16_if(column < p.latent, p.norm + column);
   }
   issue_loads();
   float square = 0;
   for (const uint4& part : all) square += squares(part);
   const float scale = rsqrtf(__fdividef(warp_sum(square), p.latent) + p.eps);
-  if (written && mine < p.latent) *reinterpret_cast<uint4*>(to + mine) = scaled(values, scale, norm);
+  const uint4 normed = scaled(values, scale, norm);
+  if constexpr (kFp8Cache) {
+    uint32_t largest = 0;
+#pragma unroll
+    for (int i = 0; i < kWarps - 1; ++i) largest = max(largest, largest_bits(scaled(all[i], scale, all_norms[i])));
+    const float row_scale = fp8_scale_for(__reduce_max_sync(kAllLanes, largest));
+    if (written && mine < p.latent) *reinterpret_cast<uint2*>(to + mine) = to_codes(normed, __frcp_rn(row_scale));
+    if (written && mine == 0)
+      *reinterpret_cast<float4*>(to + fp8_scale_offset(p.latent, p.rope)) = {row_scale, 0, 0, 0};
+  } else if (written && mine < p.latent) {
+    reinterpret_cast<uint4*>(to)[threadIdx.x] = normed;
+  }
 }
 
 // Without a number of blocks to aim for, the compiler saves registers by waiting for one load after another.
@@ -141,7 +173,7 @@ using ffi::AnyBuffer;
 ffi::Error run(Queue queue, AnyBuffer q, AnyBuffer kv, AnyBuffer norm, AnyBuffer kv_b, AnyBuffer cos, AnyBuffer sin,
                AnyBuffer, AnyBuffer slots, ffi::Result<AnyBuffer> out, ffi::Result<AnyBuffer> pages, float eps) {
   Absorption p{data<Elem>(q),    data<Elem>(kv),   data<Elem>(norm), data<Elem>(kv_b), data<float>(cos),
-               data<float>(sin), data<int>(slots), data<Elem>(out),  data<Elem>(pages)};
+               data<float>(sin), data<int>(slots), data<Elem>(out),  data<char>(pages)};
   p.capacity = int64_t(size(*pages, 0)) * size(*pages, 1);
   p.tokens = size(q, 0), p.heads = size(q, 1), p.head_rows = size(kv_b, 0) / p.heads;
   p.rope = 2 * size(cos, 1), p.nope = size(q, 2) - p.rope, p.latent = size(norm, 0);

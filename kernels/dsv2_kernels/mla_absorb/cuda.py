@@ -6,8 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from dsv2_kernels.cache_format import needs_plain_cache
-from dsv2_kernels.cuda import AMPERE_OR_LATER, SKINNY_SIZES, custom_call, dtype_flags, handler, refusal
+from dsv2_kernels.cuda import AMPERE_OR_LATER, SKINNY_SIZES, cache_flags, custom_call, handler, refusal
 from dsv2_kernels.mla_absorb.reference import Absorbed, Signature
 from dsv2_kernels.tokens import MANY
 from dsv2_platforms import Candidate, Target
@@ -18,7 +17,7 @@ PAGES = 6  # Their place among the operands.
 
 
 def accepts(signature: Signature) -> str | None:
-    if reason := refusal(signature.dtype, signature.max_tokens, MANY) or needs_plain_cache(signature.cache_dtype):
+    if reason := refusal(signature.dtype, signature.max_tokens, MANY):
         return reason
     widths = signature.nope, signature.rope, signature.latent
     if any(width % BLOCK_COLUMNS for width in widths) or signature.latent > WIDEST_LATENT:
@@ -30,7 +29,10 @@ def accepts(signature: Signature) -> str | None:
 
 def run(target: Target, signature: Signature, *arrays: Array) -> Absorbed:
     q, pages = arrays[0], arrays[PAGES]
-    results = [jax.ShapeDtypeStruct(shape, q.dtype) for shape in ((*q.shape[:2], pages.shape[2]), pages.shape)]
+    results = [
+        jax.ShapeDtypeStruct((*q.shape[:2], signature.latent + signature.rope), q.dtype),
+        jax.ShapeDtypeStruct(pages.shape, pages.dtype),
+    ]
     absorbed, pages = handler(target, "MlaAbsorb", results, input_output_aliases={PAGES: 1})(
         *arrays, eps=np.float32(signature.eps)
     )
@@ -49,5 +51,5 @@ CANDIDATE = Candidate(
         WIDEST_LATENT=WIDEST_LATENT,
         **SKINNY_SIZES,
     ),
-    flags=dtype_flags,
+    flags=cache_flags,
 )

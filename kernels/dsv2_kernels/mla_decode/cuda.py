@@ -13,11 +13,12 @@ from jax import Array
 from jaxtyping import Float, Int, Shaped
 
 from dsv2_kernels.cache_format import needs_plain_cache
-from dsv2_kernels.cuda import custom_call, dtype_flags, handler, needs_16_bits, sms
+from dsv2_kernels.cuda import cache_flags, custom_call, handler, needs_16_bits, sms
 from dsv2_kernels.mla_decode.reference import Signature
 from dsv2_platforms import Candidate, CustomCall, Requires, Sm, Target
 
 SHARING_WORDS = 4  # Of int32, in the note that tells the merge which workers shared a sequence.
+BLOCK_RESERVE = 1024  # The bytes of shared memory that CUDA takes for each further block on an SM.
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Kernel:
     tile_rows: int
     stages: range  # The depths of pipeline that it can run with.
     spare_bytes: int  # Shared memory besides the stages.
+    reads_fp8: bool = False
 
     @property
     def custom_call(self) -> CustomCall:
@@ -47,7 +49,9 @@ class Kernel:
         )
 
     def accepts(self, signature: Signature) -> str | None:
-        if reason := needs_16_bits(signature.dtype) or needs_plain_cache(signature.cache_dtype):
+        if reason := needs_16_bits(signature.dtype):
+            return reason
+        if not self.reads_fp8 and (reason := needs_plain_cache(signature.cache_dtype)):
             return reason
         if (signature.latent, signature.rope) not in self.widths:
             built = " or ".join(f"{latent}+{rope}" for latent, rope in self.widths)
@@ -61,7 +65,7 @@ class Kernel:
         return None
 
     def shared_memory(self, signature: Signature, stages: int | None = None) -> int:
-        return self.spare_bytes + (stages or self.stages[0]) * self.tile_rows * signature.width * 2
+        return self.spare_bytes + (stages or self.stages[0]) * self.tile_rows * signature.cache_format.row_bytes
 
     def run(
         self,
@@ -75,13 +79,13 @@ class Kernel:
         """Without `lengths`, the table's entries are slots and not pages."""
         device, heads = target.device, signature.heads
         attend, merge = self.custom_call.symbols
-        stages = max(
-            (n for n in self.stages if self.shared_memory(signature, n) <= (device.shared_memory or 0)),
-            default=self.stages[0],
-        )
-        # A worker is one block for each group of heads, and every block has an SM to itself.
+        room = device.shared_memory or 0
+        # Two blocks share an SM if they unpack fp8 and both fit at full depth. Otherwise every block has one to itself.
+        paired = signature.cache_dtype and 2 * self.shared_memory(signature, self.stages[-1]) + BLOCK_RESERVE <= room
+        stages = max((n for n in self.stages if self.shared_memory(signature, n) <= room), default=self.stages[0])
+        # A worker is one block for each group of heads.
         groups = math.ceil(heads / self.block_heads)
-        workers = max(sms(target) // groups, 1)
+        workers = max(sms(target) * (2 if paired else 1) // groups, 1)
         # Dealing many sparse queries in turn evens out a prompt whose first tokens have few slots, and needs no merge.
         split = lengths is not None or len(q) < 8 * workers
 
@@ -110,7 +114,7 @@ class Kernel:
             self.shared_memory,
             self.custom_call,
             examples,
-            dtype_flags,
+            cache_flags,
         )
 
 
@@ -133,4 +137,5 @@ MMA = Kernel(
     tile_rows=32,
     stages=range(2, 4),
     spare_bytes=8320,
+    reads_fp8=True,
 )

@@ -1,7 +1,7 @@
-// The producer: 128 threads that walk a worker's schedule and copy its queries and cache rows into a ring of stages.
+// The producer: a few warps that walk a worker's schedule and copy its queries and cache rows into a ring of stages.
 // Each stage comes with a message, so the consumers know nothing of pages, lengths or the schedule.
 //
-// Rows are copied one by one with cp.async. That serves scattered slots as well as pages, and it writes zeros in place
+// Rows are copied with cp.async. That serves scattered slots as well as pages, and it writes zeros in place
 // of the rows that a query must not see, whose memory may hold NaN. A tile with no row to see is never sent.
 #pragma once
 
@@ -9,7 +9,10 @@
 
 namespace dsv2::mla {
 
-constexpr int kMaxStages = 4, kProducers = 128;
+// Two blocks that unpack fp8 share an SM's registers. On Hopper the producer, which must then be a whole warpgroup,
+// hands most of its own over to the consumers. Elsewhere it is smaller.
+constexpr bool kTradesRegisters = kFp8Cache && DSV2_SM == 90;
+constexpr int kMaxStages = 4, kProducerWarps = kFp8Cache && !kTradesRegisters ? 2 : 4, kProducers = 32 * kProducerWarps;
 static_assert(PYTHON_MOST_STAGES <= kMaxStages);
 
 // Where the result of a segment goes. Before the first segment, `sequence` is -1.
@@ -43,41 +46,71 @@ struct Cursor {
   }
 };
 
-// A stage is a run of blocks of [kRows, 64] values. The 16-byte chunks of a block's row are permuted by the row's
-// index, which is wgmma's 128-byte swizzle and also keeps ldmatrix free of bank conflicts.
+// A stage of 16-bit values is a run of blocks of [kRows, 64] values. The 16-byte chunks of a block's row are permuted
+// by the row's index, which is wgmma's 128-byte swizzle and also keeps ldmatrix free of bank conflicts.
 template <int kRows>
 __device__ inline uint32_t chunk_offset(int row, int chunk) {
   return chunk / 8 * (kRows * 128) + row * 128 + ((chunk ^ row) & 7) * 16;
 }
 
 // Eight neighbouring threads copy one row, 128 bytes at a time; `index` is -1 for a row of zeros.
-template <class Tiling, bool kOnce>
-__device__ inline void copy_row(uint32_t stage, int row, const Elem* array, int index) {
+template <class Tiling, int kRows, bool kOnce>
+__device__ inline void copy_row(uint32_t stage, int row, const void* array, int index) {
   const int chunk = threadIdx.x % 8;
-  const Elem* source = array + uint64_t{unsigned(max(index, 0))} * Tiling::kWidth + 8 * chunk;
-  const uint32_t destination = stage + chunk_offset<Tiling::kRows>(row, chunk);
+  const Elem* source = static_cast<const Elem*>(array) + uint64_t{unsigned(max(index, 0))} * Tiling::kWidth + 8 * chunk;
+  const uint32_t destination = stage + chunk_offset<kRows>(row, chunk);
 #pragma unroll
   for (int block = 0; block < Tiling::kWidth / 64; ++block) {
-    copy_async_or_zero<kOnce>(destination + block * Tiling::kRows * 128, source + 64 * block, index < 0);
+    copy_async_or_zero<kOnce>(destination + block * kRows * 128, source + 64 * block, index < 0);
   }
 }
 
 template <class Tiling>
 __device__ inline void copy_queries(const Problem& p, uint32_t stage, int sequence) {
 #pragma unroll
-  for (int base = 0; base < Tiling::kHeads; base += 16) {
+  for (int base = 0; base < Tiling::kHeads; base += kProducers / 8) {
     const int row = base + threadIdx.x % kProducers / 8, head = blockIdx.x * Tiling::kHeads + row;
-    copy_row<Tiling, false>(stage, row, p.q, head < p.heads ? sequence * p.heads + head : -1);
+    copy_row<Tiling, Tiling::kHeads, false>(stage, row, p.q, head < p.heads ? sequence * p.heads + head : -1);
+  }
+}
+
+// An fp8 row is no whole number of cache lines, so a warp takes 512 bytes of the tile wherever they fall among its
+// rows.
+template <class Tiling>
+__device__ inline void copy_fp8_tile(const Problem& p, uint32_t stage, int own_slot) {
+  constexpr int kRowChunks = Tiling::kRowBytes / 16, kChunks = Tiling::kRows * kRowChunks;
+  // The shuffle hides that part of this address is the same in all lanes. ptxas 13.0 would keep that part in a uniform
+  // register, and with a cache hint it then emits an illegal instruction.
+  const uint32_t first = __shfl_sync(kAllLanes, stage + threadIdx.x % kProducers * 16, lane_index());
+  // Rows of one page, the usual case, need no address each.
+  const int slot = __shfl_sync(kAllLanes, own_slot, 0);
+  if (__all_sync(kAllLanes, slot >= 0 && own_slot == slot + lane_index())) {
+    const char* source = p.pages + uint64_t{unsigned(slot)} * Tiling::kRowBytes + threadIdx.x % kProducers * 16;
+#pragma unroll
+    for (int base = 0; base < kChunks; base += kProducers) {
+      if (base + threadIdx.x % kProducers >= kChunks) break;
+      copy_async_or_zero<Tiling::kReadOnce>(first + 16 * base, source + 16 * base, false);
+    }
+    return;
+  }
+#pragma unroll 1  // Or each turn's row and column would be kept in registers.
+  for (int base = 0; base < kChunks; base += kProducers) {
+    const unsigned chunk = base + threadIdx.x % kProducers;
+    const int slot = __shfl_sync(kAllLanes, own_slot, chunk / kRowChunks);
+    const char* source = p.pages + chunk % kRowChunks * 16 + uint64_t{unsigned(max(slot, 0))} * Tiling::kRowBytes;
+    if (chunk < kChunks) copy_async_or_zero<Tiling::kReadOnce>(first + 16 * base, source, slot < 0);
   }
 }
 
 // Lane i of every warp holds the slots of rows i and 32 + i.
 template <class Tiling>
 __device__ inline void copy_tile(const Problem& p, uint32_t stage, const int* slots) {
+  if constexpr (kFp8Cache) return copy_fp8_tile<Tiling>(p, stage, slots[0]);
 #pragma unroll
-  for (int base = 0; base < Tiling::kRows; base += 16) {
+  for (int base = 0; base < Tiling::kRows; base += kProducers / 8) {
     const int row = base + threadIdx.x % kProducers / 8;
-    copy_row<Tiling, Tiling::kReadOnce>(stage, row, p.pages, __shfl_sync(kAllLanes, slots[base / 32], row));
+    const int slot = __shfl_sync(kAllLanes, slots[base / 32], row);
+    copy_row<Tiling, Tiling::kRows, Tiling::kReadOnce>(stage, row, p.pages, slot);
   }
 }
 
@@ -104,8 +137,9 @@ __device__ inline Share start(const Problem& p, uint32_t buffers, Guess& guess) 
       const int position = segment.first_tile * Tiling::kRows + lane_index();
       if (position < segment.length) guess.entry = __ldcg(entry = early.entry_address(segment, position));
       slots[0] = early.slot(guess.entry, position);
-      for (int line = warp_index() % 4; slots[0] >= 0 && line < Tiling::kWidth / 64; line += 4) {
-        prefetch_line(p.pages + int64_t{slots[0]} * Tiling::kWidth + 64 * line);
+      constexpr int kLines = ceil_div(Tiling::kRowBytes, 128);
+      for (int line = warp_index() % kProducerWarps; slots[0] >= 0 && line < kLines; line += kProducerWarps) {
+        prefetch_line(p.pages + int64_t{slots[0]} * Tiling::kRowBytes + 128 * line);
       }
     }
     wait_for_inputs();
@@ -123,11 +157,11 @@ __device__ inline Share start(const Problem& p, uint32_t buffers, Guess& guess) 
   return Schedule<Tiling>{p, {p}}.share_of(blockIdx.y);
 }
 
-// Asks L2 for four heads of a sequence's queries. Workers that move in step would otherwise all wait for theirs at
-// once.
+// Asks L2 for a few heads of a sequence's queries, one for each warp. Workers that move in step would otherwise all
+// wait for theirs at once.
 template <class Tiling>
 __device__ inline void prefetch_queries(const Problem& p, int sequence, int group) {
-  const int row = 4 * group + warp_index() % 4, head = blockIdx.x * Tiling::kHeads + row;
+  const int row = kProducerWarps * group + warp_index() % kProducerWarps, head = blockIdx.x * Tiling::kHeads + row;
   if (row < Tiling::kHeads && head < p.heads && lane_index() < Tiling::kWidth / 64) {
     prefetch_line(p.q + int64_t{sequence * p.heads + head} * Tiling::kWidth + 64 * lane_index());
   }
@@ -195,7 +229,8 @@ __device__ inline void feed(const Problem& p, Ring& ring, uint32_t buffers, int 
     }
   }
   send(boundary(Message::kEnd), false, [](uint32_t) {});
-  if (p.split && blockIdx.x == 0 && warp_index() % 4 < 2) schedule.describe_part(blockIdx.y, warp_index() % 2);
+  if (p.split && blockIdx.x == 0 && warp_index() % kProducerWarps < 2)
+    schedule.describe_part(blockIdx.y, warp_index() % 2);
   wait_for_copies();
 }
 

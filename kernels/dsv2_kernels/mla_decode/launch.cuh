@@ -40,7 +40,7 @@ ffi::Error attend(Queue queue, Input q, Input pages, Input table, ffi::Remaining
   const bool paged = !lengths.empty();
   Problem p = with_results(queue.readers, *out, *part_out, *part_lse, *sharing);
   p.q = data<Elem>(q);
-  p.pages = data<Elem>(pages);
+  p.pages = data<char>(pages);
   p.table = data<int>(table);
   p.lengths = Optionals(lengths).next<int>(paged);
   p.table_width = size(table, 1);

@@ -3,17 +3,26 @@
 // A tile is 32 cache rows. Four warps each multiply a quarter of the rows' width by the queries, which they keep in
 // registers, and add up their scores through shared memory. All four then run the same softmax, and each accumulates a
 // quarter of the output's columns. So every cache value is read from shared memory once as a key and once as a value.
+//
+// Unpacking an fp8 tile would take one such block longer than its bytes take to arrive. So two blocks then share an SM,
+// and each fills the other's waits.
 
+#include "../cuda/wgmma.cuh"
 #include "launch.cuh"
+#include "rows.cuh"
 #include "softmax.cuh"
 
 namespace dsv2::mla {
+
+constexpr int kThreads = 128 + kProducers;
+constexpr int kBlocksPerSm = kFp8Cache && DSV2_SHARED_MEMORY > 128 << 10 ? 2 : 0;  // 0 asks nothing of ptxas.
 
 template <int kLatentWidth, int kRopeWidth>
 struct Narrow {
   static constexpr int kHeads = 16, kRows = 32, kOverhead = 1, kSplitCost = 4;
   static constexpr int kLatent = kLatentWidth, kWidth = kLatentWidth + kRopeWidth;
-  static constexpr int kStageBytes = kRows * kWidth * 2;
+  static constexpr int kRowBytes = cache_row_bytes(kLatentWidth, kRopeWidth), kStageBytes = kRows * kRowBytes;
+  static_assert(kHeads * kWidth * 2 <= kStageBytes);  // A stage may hold the queries.
   static constexpr bool kGuess = true, kReadOnce = true;
 };
 
@@ -23,112 +32,117 @@ struct alignas(128) NarrowShared {
 };
 static_assert(sizeof(NarrowShared) == PYTHON_SPARE_BYTES);
 
-template <int kCount>
-__device__ void store_whole(const Problem& p, int sequence, int first_head, int first_column, const float (&o)[kCount],
-                            float2 inverse) {
+// Of each 16 columns, a lane holds two pairs for each of its heads: with `kFourInARow`, the even and the odd ones of
+// four in a row. `store` gets the head, the first pair of those 16 columns, this pair's place after it, and its values.
+template <bool kFourInARow, int kCount, class Store>
+__device__ void for_each_pair(const Problem& p, int first_head, const float (&o)[kCount], float2 inverse, Store store) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int head = first_head + lane_index() / 4 + 8 * half;
     if (head >= p.heads) continue;
-    uint32_t* row = reinterpret_cast<uint32_t*>(p.out + (int64_t{sequence} * p.heads + head) * p.latent + first_column);
-    const float factor = half ? inverse.y : inverse.x;
+    const float factor = half ? inverse.y : inverse.x, *own = o + 2 * half;
 #pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      row[i + lane_index() % 4] = pack(o[i + 2 * half] * factor, o[i + 2 * half + 1] * factor);
+    for (int i = 0; i < kCount; i += 8) {
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const float2 pair =
+            kFourInARow ? float2{own[i + j], own[i + j + 4]} : float2{own[i + 4 * j], own[i + 4 * j + 1]};
+        store(head, i, kFourInARow ? lane_index() % 4 * 2 + j : lane_index() % 4 + 4 * j, pair.x * factor,
+              pair.y * factor);
+      }
     }
   }
 }
 
-template <class Tiling>
-__device__ void consume(const Problem& p, NarrowShared& shared, uint32_t buffers, int warp) {
-  constexpr int kKeySteps = Tiling::kWidth / 64, kValueSteps = Tiling::kLatent / 64;  // Of 16 columns, for each warp.
-  const int lane = lane_index(), first_head = blockIdx.x * Tiling::kHeads;
-  // A warp's share of the keys is 16 columns of every block. ldmatrix takes an operand's quarters in these orders:
-  const uint32_t query_offset = chunk_offset<32>(lane % 16, 2 * warp + lane / 16);
-  const uint32_t key_offset = chunk_offset<32>(lane % 8 + lane / 16 * 8, 2 * warp + lane / 8 % 2);
+template <bool kFourInARow, int kCount>
+__device__ void store(const Problem& p, Destination to, int first_head, int first_column, const float (&o)[kCount],
+                      float2 inverse) {
+  if (to.part == kWhole) {
+    for_each_pair<kFourInARow>(p, first_head, o, inverse, [&](int head, int base, int pair, float x, float y) {
+      Elem* row = p.out + (int64_t{to.sequence} * p.heads + head) * p.latent + first_column;
+      (reinterpret_cast<uint32_t*>(row) + pair)[base] = pack(x, y);
+    });
+  } else if constexpr (kFourInARow) {
+    for_each_pair<true>(p, first_head, o, inverse, [&](int head, int base, int pair, float x, float y) {
+      float* row = p.part_out + (to.part * p.heads + head) * p.latent + first_column;
+      (reinterpret_cast<float2*>(row) + pair % 4 * 2 + pair / 4)[base] = {x, y};  // In store_part's order.
+    });
+  } else {
+    store_part(p, to.part, first_head, first_column, o, inverse);
+  }
+}
 
-  uint32_t q[kKeySteps][4];
-  float o[kValueSteps * 8];
+template <class Tiling>
+__device__ void consume(const Problem& p, NarrowShared& shared, const char* buffers, int warp) {
+  using Rows = std::conditional_t<kFp8Cache, Fp8Rows<Tiling>, PlainRows<Tiling>>;
+  constexpr int kColumns = Tiling::kLatent / 4;  // Of the output, for each warp.
+  const int lane = lane_index(), first_head = blockIdx.x * Tiling::kHeads;
+
+  Rows rows{warp};
+  float o[kColumns / 2];
   Softmax softmax;
   for (Cursor cursor;; cursor.advance(p.stages)) {
     shared.ring.full[cursor.stage].wait(cursor.parity);
     const Message message = shared.ring.message[cursor.stage];
-    const uint32_t stage = buffers + cursor.stage * Tiling::kStageBytes;
+    const char* stage = buffers + cursor.stage * Tiling::kStageBytes;
 
     if (message.kind != Message::kRows) {
       if (message.kind == Message::kQueries) {
-#pragma unroll
-        for (int step = 0; step < kKeySteps; ++step) load_matrices(q[step], stage + query_offset + step * 32 * 128);
+        rows.take_queries(stage);
         shared.ring.empty[cursor.stage].arrive();
       }
       if (message.finished.sequence >= 0) {
-        const float2 inverse = softmax.finish(p, message.finished, first_head, warp == 0);
-        const auto [sequence, part] = message.finished;
-        if (part == kWhole) {
-          store_whole(p, sequence, first_head, warp * kValueSteps * 16, o, inverse);
-        } else {
-          store_part(p, part, first_head, warp * kValueSteps * 16, o, inverse);
-        }
+        float2 inverse = softmax.finish(p, message.finished, first_head, warp == 0);
+        inverse.x *= Rows::kOutputFactor, inverse.y *= Rows::kOutputFactor;
+        store<Rows::kFourInARow>(p, message.finished, first_head, warp * kColumns, o, inverse);
       }
       if (message.kind == Message::kEnd) return;
       softmax = {};
 #pragma unroll
-      for (int i = 0; i < kValueSteps * 8; ++i) o[i] = 0;
+      for (int i = 0; i < kColumns / 2; ++i) o[i] = 0;
       continue;
     }
 
     float s[16] = {};
-#pragma unroll
-    for (int step = 0; step < kKeySteps; ++step) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        uint32_t keys[4];
-        load_matrices(keys, stage + key_offset + (step * 32 + half * 16) * 128);
-        mma(s + 8 * half, q[step], keys);
-        mma(s + 8 * half + 4, q[step], keys + 2);
-      }
-    }
+    rows.score(stage, s);
+    // A branch after the exchange would keep ptxas from unpacking values during it.
+    if (kFp8Cache && ~message.seen.x) Softmax::hide_unseen(s, message.seen);
     sync_scorers();  // The last tile's scores have been read.
 #pragma unroll
     for (int i = 0; i < 4; ++i) shared.scores[warp][i][lane] = {s[4 * i], s[4 * i + 1], s[4 * i + 2], s[4 * i + 3]};
+    rows.take_values(stage);
     sync_scorers();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float4 a = shared.scores[0][i][lane], b = shared.scores[1][i][lane];
-      const float4 c = shared.scores[2][i][lane], d = shared.scores[3][i][lane];
-      s[4 * i] = (a.x + b.x) + (c.x + d.x), s[4 * i + 1] = (a.y + b.y) + (c.y + d.y);
-      s[4 * i + 2] = (a.z + b.z) + (c.z + d.z), s[4 * i + 3] = (a.w + b.w) + (c.w + d.w);
+    for (int i = 0; i < 4; ++i) {  // Every warp adds the same two pairs, and so gets the same bits.
+      const float4 b = shared.scores[warp ^ 1][i][lane];
+      const float4 c = shared.scores[warp ^ 2][i][lane], d = shared.scores[warp ^ 3][i][lane];
+      s[4 * i] = (s[4 * i] + b.x) + (c.x + d.x), s[4 * i + 1] = (s[4 * i + 1] + b.y) + (c.y + d.y);
+      s[4 * i + 2] = (s[4 * i + 2] + b.z) + (c.z + d.z), s[4 * i + 3] = (s[4 * i + 3] + b.w) + (c.w + d.w);
     }
 
     uint32_t weights[2][4];
     const auto keep = [&](int step, const uint32_t (&w)[4]) { memcpy(weights[step], w, sizeof(w)); };
-    shrink(o, softmax.add(s, message.seen, p.scale, keep));
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int step = 0; step < kValueSteps; ++step) {
-        const int chunk = 2 * (warp * kValueSteps + step) + lane / 16;
-        uint32_t values[4];
-        load_matrices_transposed(values, stage + chunk_offset<32>(lane % 16, chunk) + half * 16 * 128);
-        mma(o + 8 * step, weights[half], values);
-        mma(o + 8 * step + 4, weights[half], values + 2);
-      }
-    }
+    shrink(o, softmax.add(s, kFp8Cache ? uint2{~0u, ~0u} : message.seen, p.scale, keep));
+    rows.add_values(stage, weights, o);
     shared.ring.empty[cursor.stage].arrive();
   }
 }
 
 template <class Tiling>
-__global__ void __launch_bounds__(256) attend_narrow(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm) attend_narrow(const __grid_constant__ Problem p) {
   let_next_start(p.readers);
   extern __shared__ NarrowShared memory[];
   NarrowShared& shared = memory[0];
-  const uint32_t buffers = shared_address(memory + 1);
+  const char* buffers = reinterpret_cast<const char*>(memory + 1);
   const int warp = uniform_warp_index();
   if (threadIdx.x < p.stages) shared.ring.init(threadIdx.x, 128);
   __syncthreads();
 
-  if (warp >= 4) return feed<Tiling>(p, shared.ring, buffers, p.stages);
+  if (warp >= 4) {
+    if constexpr (kTradesRegisters) shrink_registers<40>();
+    return feed<Tiling>(p, shared.ring, shared_address(buffers), p.stages);
+  }
+  if constexpr (kTradesRegisters) grow_registers<216>();
   wait_for_inputs();
   consume<Tiling>(p, shared, buffers, warp);
 }
@@ -136,7 +150,7 @@ __global__ void __launch_bounds__(256) attend_narrow(const __grid_constant__ Pro
 template <class Tiling>
 ffi::Error launch_narrow(Queue& queue, const Problem& p) {
   const unsigned shared_bytes = sizeof(NarrowShared) + p.stages * Tiling::kStageBytes;
-  return launch_attention<Tiling>(queue, attend_narrow<Tiling>, 256, shared_bytes, p);
+  return launch_attention<Tiling>(queue, attend_narrow<Tiling>, kThreads, shared_bytes, p);
 }
 
 ffi::Error attend_mma(Queue& queue, const Problem& p) {

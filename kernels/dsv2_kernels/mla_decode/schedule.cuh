@@ -5,6 +5,7 @@
 // Sparse attention is the same problem with pages of one row: a query's slots are its page table.
 #pragma once
 
+#include "../cuda/fp8_cache.cuh"
 #include "../cuda/sm90.cuh"
 
 namespace dsv2::mla {
@@ -19,7 +20,7 @@ static_assert(sizeof(Sharing) == 4 * PYTHON_SHARING_WORDS);
 
 struct Problem {
   const Elem* q;       // [batch, heads, width]
-  const Elem* pages;   // [page_count << page_shift, width]
+  const char* pages;   // [page_count << page_shift, a row's bytes]
   const int* table;    // [batch, table_width]
   const int* lengths;  // [batch], or null if every sequence fills its row of the table
   Elem* out;           // [batch, heads, latent]

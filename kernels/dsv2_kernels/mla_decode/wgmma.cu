@@ -17,9 +17,11 @@ namespace dsv2::mla {
 
 struct Wide {
   static constexpr int kHeads = 64, kRows = 64, kOverhead = 2, kSplitCost = 10;
-  static constexpr int kLatent = 512, kWidth = 576, kStageBytes = 9 * kBlockBytes;
+  static constexpr int kLatent = 512, kWidth = 576, kRowBytes = 2 * kWidth, kStageBytes = 9 * kBlockBytes;
   static constexpr bool kGuess = false, kReadOnce = false;  // The block for the next 64 heads reads the same rows.
 };
+
+static_assert(!kFp8Cache);
 
 constexpr int kStages = 3, kRopeOffset = 8 * kBlockBytes;
 constexpr int kHeldSteps = 31;  // Of the queries' 36 steps of 16 columns, those that stay in registers.

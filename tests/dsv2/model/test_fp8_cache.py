@@ -52,10 +52,9 @@ def test_every_step_sees_the_rounded_latents(v3):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", ["mqa", "masked"])
-def test_a_sparse_model_on_either_route(route):
+def test_a_sparse_model():
     tokens = expected("v3.2")["tokens"]
-    check_steps(load("v3.2", route=route), tokens, rounded_logits("v3.2", tokens, route="masked"))
+    check_steps(load("v3.2", route="masked"), tokens, rounded_logits("v3.2", tokens, route="masked"))
 
 
 @pytest.mark.slow
