@@ -1,5 +1,6 @@
 """Every CUDA candidate, for tests that must cover a new one with no edit."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -26,3 +27,8 @@ def one_case_each(device, keep=lambda candidate: candidate.custom_call):
         )
         for (operation, candidate), signatures in cases.items()
     ]
+
+
+def device_code_of(call):
+    """A build that stops at the kernels' machine code."""
+    return replace(call, flags=(*call.flags, "--cubin"))

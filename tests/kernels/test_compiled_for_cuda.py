@@ -14,7 +14,7 @@ from dsv2_kernels.index_topk.cuda import CUDA as INDEXER
 from dsv2_platforms import assume_device, launches, trial_target, use_kernels
 from dsv2_platforms.custom_call import build
 from dsv2_platforms.devices import acting_as
-from tests.kernels.custom_calls import one_case_each
+from tests.kernels.custom_calls import device_code_of, one_case_each
 from tests.recorded import DEVICES, H100_TARGET
 
 pytestmark = pytest.mark.compile
@@ -45,7 +45,7 @@ def test_no_slice_reaches_a_custom_call_in_place(operation, candidate, signature
 
 def test_hopper_acting_as_a_later_card_builds_the_indexer_without_wgmma():
     """That build is for SM 9.0's architecture, but not for the variant that has Hopper's own instructions."""
-    assert b"IndexTopk" in build(INDEXER.custom_call, acting_as(H100, "12.0")).read_bytes()
+    assert b"score_kernel" in build(device_code_of(INDEXER.custom_call), acting_as(H100, "12.0")).read_bytes()
 
 
 def test_a_kernel_lets_the_next_start_early_only_if_nothing_but_our_kernels_reads_its_results():
