@@ -137,11 +137,14 @@ def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, 
     program = site.serve(selection)
     if any(verdict.transient for verdict in selection.found.values()):
         _eager.cache_clear()  # The next call should try the better candidate again.
+    wide = jax.enable_x64.value
     if selection.serving()[0] is not site.operation.portable:
         program = functools.partial(meshes.unpartitioned, program, ctx.avals_out)
-    # The kernel is traced as it was in its probe, where no array varied over a mesh.
+        wide = any(aval.dtype.itemsize > 4 for aval in (*ctx.avals_in, *ctx.avals_out))
+    # The kernel is traced as it was in its probe, where no array varied over a mesh and Python's numbers had 32 bits.
     ctx = ctx.replace(avals_in=[aval.update(manual_axis_type=meshes.UNVARYING) for aval in ctx.avals_in])
-    return mlir.lower_fun(lambda *leaves: jax.tree.leaves(program(*leaves)))(_with_devices(ctx), *operands)
+    with jax.enable_x64(wide):
+        return mlir.lower_fun(lambda *leaves: jax.tree.leaves(program(*leaves)))(_with_devices(ctx), *operands)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -87,3 +87,11 @@ def test_the_backward_pass_of_float32_logits_multiplies_in_bfloat16():
     want = rounded @ weight.astype(np.float64), rounded.T @ x.astype(np.float64)
     for got, right in zip(pull(cotangent), want, strict=True):
         np.testing.assert_array_equal(got, right.astype(jnp.bfloat16))
+
+
+def test_the_shared_mlp_may_be_a_list():
+    rng = np.random.default_rng(0)
+    x, *stacks = (rng.standard_normal(shape, np.float32) for shape in ((5, 4), (3, 6, 4), (3, 6, 4), (3, 4, 6)))
+    ids, shared = rng.integers(0, 3, (5, 2)), [stack[0] for stack in stacks]
+    gradient = jax.grad(lambda shared: experts(x, ids, np.ones((5, 2)), *stacks, shared=shared).sum())
+    jax.tree.map(np.testing.assert_array_equal, gradient(shared), list(gradient(tuple(shared))))

@@ -45,3 +45,13 @@ def test_the_winner_is_what_a_lowered_program_holds(operation, signature, winner
         assert {"mosaic_gpu": "mosaic_gpu", "pallas_tpu": "tpu_custom_call", "ragged_dot": "ragged_dot"}.get(
             winner, "custom_call @dsv2_unregistered"
         ) in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mla_prefill", "mla_prefill_backward", "experts_backward"])
+def test_a_pallas_kernel_lowers_with_64_bit_types_enabled(name):
+    operation = BY_NAME[name]
+    example = operation.examples(signature := operation.signatures[0])[0]
+    with assume_device(DEVICES["H100"]), jax.enable_x64():
+        traced = jax.jit(partial(operation, signature)).trace(*example)
+        assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()

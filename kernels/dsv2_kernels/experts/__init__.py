@@ -98,7 +98,7 @@ def experts(
             raise Error(f"experts: {name} must be {dtype}{list(shape)}, not {array.dtype}{list(array.shape)}")
     if tokens == 0:
         return x
-    shared = shared if shared_width else None
+    shared = (shared[0], shared[1], shared[2]) if shared and shared_width else None
     max_tokens = FEW if tokens <= FEW else None
     formats = formats_of((gate, up, down, *(shared or ())))
     signature = Signature(x.dtype.name, hidden, width, top_k, shared_width, residual is not None, max_tokens, formats)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from dsv2_kernels.mla_prefill import backward, cudnn, mma, xla
-from dsv2_kernels.mla_prefill.mask import mask_shape, pack_mask
+from dsv2_kernels.mla_prefill.mask import check_mask_covers, mask_shape, pack_mask
 from dsv2_kernels.mla_prefill.merge import merge_attention, quantise_output
 from dsv2_kernels.mla_prefill.mosaic_gpu import MOSAIC_GPU
 from dsv2_kernels.mla_prefill.reference import (
@@ -40,14 +40,23 @@ __all__ = [
 def _forward(signature: Signature, *arrays: Any) -> tuple[Any, Any]:
     """The results, and the unquantised output and the log-sum-exp, which not every signature has among them."""
     plain = replace(signature, output_scale=None, lone=False)
-    chosen = current_choice()
-    forced, _ = chosen.ruling(OPERATION)
-    if any(each.name == forced and each.accepts(plain) for each in chosen.candidates(OPERATION)):  # As cuDNN would.
+    if _user_wants_a_kernel_that_cannot_save(signature, plain):
         with use_kernels("mla_prefill=xla"):
             saved = OPERATION(plain, *arrays)
         return OPERATION(signature, *arrays), saved
     saved = OPERATION(plain, *arrays)
     return signature.finish(*saved), saved
+
+
+def _user_wants_a_kernel_that_cannot_save(signature: Signature, plain: Signature) -> bool:
+    """Such as cuDNN, if it is forced or is all that is left, or one of the user's own."""
+    chosen = current_choice()
+    forced, forbidden = chosen.ruling(OPERATION)
+    return any(
+        each.name == forced or each not in OPERATION.candidates or OPERATION.portable.name in forbidden
+        for each in chosen.candidates(OPERATION)
+        if each.name not in forbidden and each.accepts(plain) and not each.accepts(signature)
+    )
 
 
 def _pull(signature: Signature, arrays: tuple[Any, ...], saved: Any, cotangents: Any, _: Any) -> tuple[Any, ...]:
@@ -105,6 +114,7 @@ def mla_prefill(
         spans: where each sequence's queries and keys lie, and which keys each query sees.
         scale: the factor of the scores.
         mask: int32 [batch, padded queries, words] from `pack_mask`, which narrows what `spans` allows.
+            It must have a bit for every pair that they allow.
         output_scale: if given, the output is `quantise_output(out, output_scale)`.
         lone: a promise of one sequence whose keys are its own rows, which lets more kernels serve the call.
 
@@ -125,6 +135,8 @@ def mla_prefill(
         )
     if mask is not None and not (mask.dtype == jnp.int32 and mask.ndim == 3 and len(mask) == batch):
         raise Error(f"the mask must be int32[{batch}, queries, words], but is {mask.dtype}{list(mask.shape)}")
+    if mask is not None:
+        check_mask_covers(mask, spans)
     if lone and (batch != 1 or len(q) != len(k)):
         raise Error(f"lone=True promises one sequence whose keys are its own rows, but got {batch} with {shapes}")
     if not scale > 0 or not (output_scale is None or output_scale > 0):

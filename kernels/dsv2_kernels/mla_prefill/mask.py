@@ -1,15 +1,28 @@
 """The packed bit mask of a sparse prefill: key j of a sequence is bit j % 32 of word j // 32."""
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int32
 
 from dsv2_kernels.mla_prefill.spans import Spans, locate_rows
+from dsv2_platforms import Error
 
 
 def mask_shape(batch: int, queries: int, keys: int) -> tuple[int, int, int]:
     """The mask's shape for sequences of at most `queries` new tokens, with at most `keys` keys in one pass."""
     padded = 128 if queries <= 128 else -(-queries // 256) * 256
     return batch, padded, -(-max(queries, keys) // 32)
+
+
+def check_mask_covers(mask: Int32[Array, "batch padded words"], spans: Spans) -> None:
+    """Under `jit` the spans may not be known. Kernels then differ in what they take to lie past the mask's edge."""
+    if any(isinstance(field, jax.core.Tracer) for field in spans):
+        return
+    _, lens, _, key_lens, offsets = (np.asarray(field, np.int64) for field in spans)
+    queries, keys = lens.max(), np.minimum(key_lens, lens + offsets).max(where=lens > 0, initial=0)
+    if queries > mask.shape[1] or keys > 32 * mask.shape[2]:
+        raise Error(f"the spans need {queries} queries and {keys} keys, which a mask of {list(mask.shape)} lacks")
 
 
 def pack_mask(

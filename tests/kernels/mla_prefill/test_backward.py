@@ -13,7 +13,7 @@ from dsv2_kernels.mla_prefill import OPERATION, backward, xla
 from dsv2_kernels.mla_prefill.backward.mosaic_gpu.visibility import visibility
 from dsv2_kernels.mla_prefill.backward.reference import example
 from dsv2_kernels.mla_prefill.spans import locate_rows
-from dsv2_platforms import Candidate, assume_device, use_kernels, watch_kernels
+from dsv2_platforms import Candidate, Error, assume_device, use_kernels, watch_kernels
 from tests.kernels.mla_prefill.formula import make_spans, random_indices, random_inputs, random_spans
 from tests.recorded import DEVICES
 
@@ -44,17 +44,25 @@ def test_bits_and_walks_are_those_of_the_spans_and_the_mask(masked):
             assert listed == [list(np.flatnonzero(row)) for row in used]
 
 
-def test_a_forced_kernel_that_gives_no_log_sum_exp_still_has_gradients():
+@pytest.mark.parametrize("rules", ["mla_prefill=only_lone", "-xla", ""])
+def test_a_chosen_kernel_that_gives_no_log_sum_exp_still_serves_under_grad(rules):
     only_lone = Candidate("only_lone", xla.run, accepts=lambda signature: None if signature.lone else "as cuDNN")
     arrays, spans = random_inputs(np.random.default_rng(0), 9, 9), make_spans([9])
 
     def gradients(lone):
         return jax.grad(lambda arrays: jnp.sin(mla_prefill(*arrays, spans, scale=0.3, lone=lone)[0]).sum())(arrays)
 
-    with use_kernels("mla_prefill=only_lone", candidates={OPERATION.name: only_lone}), watch_kernels() as served:
+    with use_kernels(rules, candidates={OPERATION.name: only_lone}), watch_kernels() as served:
         got = gradients(lone=True)
     assert "only_lone" in {each.candidate for each in served}
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-6), got, gradients(lone=False))
+
+
+@pytest.mark.parametrize("shape", [(1, 32, 2), (1, 40, 1)])
+def test_a_mask_that_is_too_small_for_known_spans_is_refused(shape):
+    arrays = random_inputs(np.random.default_rng(0), 40, 40)
+    with pytest.raises(Error, match="need 40 queries and 40 keys"):
+        mla_prefill(*arrays, make_spans([40]), scale=1.0, mask=np.full(shape, -1, np.int32))
 
 
 def test_the_comparison_sees_a_fault_in_a_large_row_and_in_a_small_one():

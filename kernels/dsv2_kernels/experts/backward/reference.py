@@ -52,9 +52,10 @@ def reference(
 
 def examples(signature: Signature) -> list[tuple[Any, ...]]:
     """Groups of several tiles, of part of one and of none, with repeated ids, ids out of range and an idle token."""
-    x, _, weights, *stacks, _, _ = forward.examples(signature.forward)[0]
-    rng, tokens = np.random.default_rng(0), min(-(-600 // signature.top_k), len(x))
+    stacks = forward.examples(signature.forward)[0][3:6]
+    rng, tokens = np.random.default_rng(0), -(-600 // signature.top_k)
+    x, d_out = rng.standard_normal((2, tokens, signature.hidden)).astype(signature.dtype)
+    weights = rng.uniform(0.1, 0.5, (tokens, signature.top_k)).astype(np.float32)
     ids = rng.choice(np.array([-1, 0, 2, 3, 4], np.int32), (tokens, signature.top_k), p=[0.1, 0.05, 0.55, 0.25, 0.05])
     ids[tokens // 2] = -1
-    d_out = rng.standard_normal(x[:tokens].shape).astype(x.dtype)
-    return [(x[:tokens], ids, weights[:tokens], tuple(stacks), d_out)]
+    return [(x, ids, weights, stacks, d_out)]

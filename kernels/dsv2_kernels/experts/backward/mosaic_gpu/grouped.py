@@ -88,12 +88,12 @@ def _outer_products(
 ) -> Float[Array, "experts height width"]:
     """leftᵀ right over each expert's rows."""
     height, width = left.shape[1], right.shape[1]
-    down, across = pl.cdiv(height, TILE), pl.cdiv(width, columns := _columns(width))
+    bands, across = pl.cdiv(height, TILE), pl.cdiv(width, columns := _columns(width))
     used = jnp.arange(len(tiles.experts)) < tiles.used
     edges: Int[Array, " experts+1"] = (used & (tiles.experts < jnp.arange(experts + 1)[:, None])).sum(1, jnp.int32)
 
     def work(index: Array, left: Ref, right: Ref, edges: Ref, out: Ref) -> Work:
-        expert, piece = lax.div(index, down * across), lax.rem(index, down * across)
+        expert, piece = lax.div(index, bands * across), lax.rem(index, bands * across)
         top, first = _start(lax.div(piece, across), TILE, height), _start(lax.rem(piece, across), columns, width)
         first_row = edges[expert] * TILE
         return Work(
@@ -105,4 +105,4 @@ def _outer_products(
 
     matmul = Matmul(left.dtype, columns, left_transposed=True)
     out = jax.ShapeDtypeStruct((experts, height, width), left.dtype, manual_axis_type=UNVARYING)
-    return matmul("outer_products", work, experts * down * across, interpret, left, right, edges, out=out)
+    return matmul("outer_products", work, experts * bands * across, interpret, left, right, edges, out=out)
