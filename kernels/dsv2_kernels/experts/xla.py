@@ -6,6 +6,7 @@ JAX cannot reverse such a loop, so the gradient is a second loop over the same t
 keeps no activations.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -52,6 +53,28 @@ def _weighted_mlp(x: Float[Array, "rows hidden"], weights: Float[Array, " rows"]
     return weights[:, None] * gated_mlp(x, mlp)
 
 
+def through_the_activation(
+    gated: Array, lifted: Array, shares: Array, d_active: Array, dtype: Any
+) -> tuple[Array, ...]:
+    """The middle of the backward pass, in float32. `d_active` is d_out times down, without the rows' `shares`.
+
+    Gives the gradients of the shares, of gate's and of up's products, and the weighted activations.
+    """
+    active, pull = jax.vjp(lambda gated, lifted: jax.nn.silu(gated) * lifted, gated, lifted)
+    wide = *pull(shares[:, None] * d_active), shares[:, None] * active
+    return (active * d_active).sum(-1), *(each.astype(dtype) for each in wide)
+
+
+def _weighted_mlp_backward(x: Array, shares: Array, mlp: tuple[Array, ...], d_out: Array) -> tuple[Any, ...]:
+    """Written out, since JAX's own derivative would round the cotangent at three places and not at one."""
+    (gate, up, down), product = mlp, partial(matmul, dtype=jnp.float32)
+    d_shares, d_gated, d_lifted, active = through_the_activation(
+        product(x, gate), product(x, up), shares, product(d_out, down.T), x.dtype
+    )
+    d_mlp = product(d_gated.T, x.T), product(d_lifted.T, x.T), product(d_out.T, active.T)
+    return product(d_gated, gate.T) + product(d_lifted, up.T), d_shares, d_mlp
+
+
 def rows_or_zeros(array: Array, rows: Array) -> Array:
     return array.at[rows].get(mode="fill", fill_value=0)
 
@@ -84,7 +107,10 @@ def _gradients(tiles: Tiles, x: Array, weights: Array, stacks: Mlp, moving: tupl
 
     def add_tile(tile: Array, sums: list[Any]) -> list[Any]:
         tokens, operands = _operands(tiles, tile, x, weights, stacks)
-        d_rows, d_shares, d_mlp = jax.vjp(_weighted_mlp, *operands)[1](rows_or_zeros(d_out, tokens))
+        rows, shares, mlp = operands
+        d_rows, d_shares, d_mlp = _weighted_mlp_backward(
+            rows, shares, mlp, rows_or_zeros(d_out, tokens).astype(x.dtype)
+        )
         d_x, d_weights, d_stacks = sums
         return [
             d_x.at[tokens].add(d_rows, mode="drop"),
@@ -127,4 +153,4 @@ def run(
 def run_backward(target: Target, signature: Any, *arrays: Any) -> Any:
     x, ids, weights, stacks, d_out = vary_alike(arrays)
     tiles = cut_into_tiles(ids, len(stacks[0]))
-    return _gradients(tiles, x, weights, stacks, signature.moving(stacks), d_out.astype(jnp.float32))
+    return _gradients(tiles, x, weights, stacks, signature.moving(stacks), d_out)

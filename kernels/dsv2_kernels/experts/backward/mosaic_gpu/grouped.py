@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from dsv2_kernels.blocked_matmul import BLOCK, TILE, Matmul, Ref, Work, run_of
 from dsv2_kernels.experts.backward.reference import Gradients, Signature
-from dsv2_kernels.experts.xla import Tiles, cut_into_tiles, rows_or_zeros
+from dsv2_kernels.experts.xla import Tiles, cut_into_tiles, rows_or_zeros, through_the_activation
 from dsv2_platforms.meshes import UNVARYING
 
 
@@ -23,18 +23,17 @@ def gradients(
     tiles = cut_into_tiles(ids, len(gate), TILE)
     choices, by_expert = tiles.choices.ravel(), partial(_times_expert, interpret, tiles)
     inputs, d_outputs = (rows_or_zeros(array, choices // signature.top_k) for array in (x, d_out))
-    shares = rows_or_zeros(weights.ravel(), choices)[:, None]
+    shares = rows_or_zeros(weights.ravel(), choices)
 
     gated, lifted = (by_expert(inputs, stack, transposed=True, rounded=False) for stack in (gate, up))
-    active, pull = jax.vjp(lambda gated, lifted: jax.nn.silu(gated) * lifted, gated, lifted)
     d_active = by_expert(d_outputs, down, rounded=False)
-    d_gated, d_lifted = (each.astype(x.dtype) for each in pull(shares * d_active))
+    d_shares, d_gated, d_lifted, active = through_the_activation(gated, lifted, shares, d_active, x.dtype)
 
     row = jnp.full(ids.size, len(choices)).at[choices].set(jnp.arange(len(choices)), mode="drop").reshape(ids.shape)
     d_inputs = by_expert(d_gated, gate), by_expert(d_lifted, up)
     d_x = sum(rows_or_zeros(part, column).astype(jnp.float32) for part in d_inputs for column in row.T)
-    d_weights = rows_or_zeros((active * d_active).sum(-1), row)
-    pairs = (d_gated, inputs), (d_lifted, inputs), (d_outputs, (shares * active).astype(x.dtype))
+    d_weights = rows_or_zeros(d_shares, row)
+    pairs = (d_gated, inputs), (d_lifted, inputs), (d_outputs, active)
     d_stacks = (_outer_products(interpret, tiles, len(gate), *pair) if signature.trained else None for pair in pairs)
     return jnp.asarray(d_x, x.dtype), d_weights, tuple(d_stacks)
 
