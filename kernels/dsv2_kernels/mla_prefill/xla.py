@@ -127,7 +127,8 @@ def _attend(scale: float, block: int, q: Queries, k: Keys, v: Values, spans: Spa
 def _gradients(
     scale: float, block: int, q: Queries, k: Keys, v: Values, spans: Spans, mask: Mask, saved: Pair, cotangents: Pair
 ) -> tuple[Queries, Keys, Values]:
-    (out, lse), (d_out, d_lse) = saved, cotangents
+    # XLA could otherwise sum d_out unrounded below, and the baseline would no longer cancel its products with values.
+    (out, lse), (d_out, d_lse) = lax.optimization_barrier((saved, cotangents))
     key_block = min(block, len(k))
     # The gradient of a score is its weight times (d_out . value - baseline).
     baseline = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1) - d_lse
