@@ -17,6 +17,8 @@ from dsv2.model import PrefillPlan, Step, abstract_model, forward, head, new_pag
 from dsv2.presets import PRESETS
 from dsv2_kernels.experts import OPERATION as EXPERTS
 from dsv2_kernels.experts import grouped
+from dsv2_kernels.project import OPERATION as PROJECT
+from dsv2_kernels.project import batch as batch_project
 from dsv2_kernels.routing import Route
 from dsv2_platforms import Target
 from dsv2_platforms.dispatch import traced_calls
@@ -25,7 +27,7 @@ from tests.kernels.custom_calls import CUSTOM_CALLS, KERNELS
 from tests.kernels.expectations import AMPERE_OR_LATER
 from tests.recorded import DEVICES
 
-DECODES = [(batch, batch, None) for batch in (1, 4, 8, 64, 256)]
+DECODES = [(batch, batch, None) for batch in (1, 4, 8, 16, 64, 256)]
 PREFILL_TOKENS = (128, 1024, 4096)
 
 
@@ -88,17 +90,34 @@ def test_whatever_reaches_a_kernel_of_ours_on_hopper_does_on_every_card_and_in_f
             assert ours(operation, signature, card) and ours(operation, in_float16(signature), card), (signature, card)
 
 
-@pytest.mark.parametrize("kernel", [grouped.WGMMA, grouped.MMA], ids=lambda kernel: kernel.symbol)
+@pytest.mark.parametrize("name", ["WGMMA", "UNPACKING_WGMMA", "MMA"])
 @pytest.mark.parametrize("top_k", [1, 6, 8, 16])
-def test_the_grouped_matmul_is_tried_with_tiles_of_every_height(kernel, top_k):
+def test_the_grouped_matmul_is_tried_with_tiles_of_every_height(name, top_k):
+    kernel = getattr(grouped, name)
     signature = replace(EXPERTS.signatures[0], hidden=64, width=64, shared_width=64, top_k=top_k)
-    limits, heights = set(), set()
+    heights = defaultdict(set)
     for example in kernel.examples(signature):
         [(_, *attributes)] = paths(kernel, Target(DEVICES["H100"]), signature, example)
-        limits.add(limit := dict(attributes)["tile_units"])
+        limit = dict(attributes)["tile_units"]
         groups = (-(-np.count_nonzero(example[1] == expert) // grouped.UNIT) for expert in range(4))
-        heights |= {units for units in groups if 0 < units <= limit}
-    assert (limits, heights) == (set(kernel.tile_units), set(range(1, kernel.tile_units[-1] + 1)))
+        heights[limit] |= {units for units in groups if 0 < units <= limit}
+    assert set(heights) == set(kernel.tile_units)
+    # Only where weights are unpacked does wgmma have other instructions for each limit.
+    for limit in kernel.tile_units if name == "UNPACKING_WGMMA" else kernel.tile_units[-1:]:
+        assert heights[limit] == set(range(1, limit + 1))
+
+
+def test_a_batch_of_quantised_projections_is_tried_with_every_tile():
+    candidate = batch_project.CANDIDATE
+    signature = next(each for each in PROJECT.signatures if each.formats and not candidate.accepts(each))
+    signature = replace(signature, width=128)
+    tried = [
+        dict(attributes)
+        for example in candidate.examples(signature)
+        for target in targets_to_try(Target(DEVICES["H100"]))
+        for _, *attributes in paths(candidate, target, signature, example)
+    ]
+    assert {(each["tile_rows"], each["tile_tokens"]) for each in tried} == set(batch_project.TILES)
 
 
 @pytest.mark.parametrize("call", CUSTOM_CALLS, ids=lambda call: str(call.source.relative_to(KERNELS)))

@@ -38,8 +38,8 @@ PATHS = {
     "a block's second piece": (
         "experts-cuda_wgmma",
         "experts/grouped/wgmma.cuh",
-        "= gridDim.x + atomicAdd",
-        "= 2 * gridDim.x + atomicAdd",
+        "= gridDim.x + (T::kStreams",
+        "= 2 * gridDim.x + (T::kStreams",
     ),
     "tall tiles five units tall": (
         "experts-cuda_mma",

@@ -54,19 +54,6 @@ __device__ inline uint32_t pack(float low, float high) {
   return pair;
 }
 
-// Two e4m3 values. Before SM 8.9 their bits are moved into float16's places, and the code for NaN reads as 480.
-__device__ inline float2 unpack_fp8(uint16_t codes) {
-  uint32_t pair;
-#if __CUDA_ARCH__ >= 890
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
-  return __half22float2(reinterpret_cast<const __half2&>(pair));
-#else
-  pair = __byte_perm(codes, 0, 0x1404);
-  pair = (pair & 0x80008000) | (pair >> 1 & 0x3f803f80);
-  return __half22float2(__hmul2(reinterpret_cast<const __half2&>(pair), __float2half2_rn(256)));
-#endif
-}
-
 __device__ inline Elem to_elem(float x) { return Elem(x); }
 __device__ inline float to_float(Elem x) { return float(x); }
 
@@ -95,10 +82,17 @@ __device__ inline uint4 times(uint4 a, uint4 b) {
   return {fma2(a.x, b.x), fma2(a.y, b.y), fma2(a.z, b.z), fma2(a.w, b.w)};
 }
 
-// The same byte of `low` and of `high`, which must be under 128, as a pair of 16-bit integers.
-__device__ inline uint32_t widen_bytes(uint32_t low, uint32_t high, int byte) {
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(0xc480 + 0x1111 * byte));
+// Each nibble of `order` names one of the eight bytes. With 8 added, it gives that byte's sign in every bit.
+__device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t order) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(order));
   return low;
+}
+
+// A pair of one value, which arithmetic on pairs reads at no cost.
+__device__ inline uint32_t twice(uint16_t bits) {
+  uint32_t pair;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(bits));
+  return pair;
 }
 
 // Over each aligned run of kLanes lanes.

@@ -31,6 +31,18 @@ __device__ inline void wait_for_warps_copies() {
   __syncwarp();
 }
 
+// Starts to bring the scales of some rows into L2, if each has its own. Both numbers are multiples of 16.
+__device__ inline void prefetch_scales(const Matrix& m, int row, int count) {
+  if (!kQuantised || m.block_rows > 1) return;
+  prefetch(m.scales.factors + int64_t{row} * m.groups, count * m.groups * sizeof(DSV2_SCALE));
+  if (kZeros) prefetch(m.scales.zeros + int64_t{row} * m.groups, count * m.groups);
+}
+
+__device__ inline void prefetch_rows(const Matrix& m, int row, int count) {
+  prefetch_scales(m, row, count);
+  prefetch(m.row(row), count * bytes_of(m.width));
+}
+
 // Sixteen rows of `width` columns, in two runs of eight. Only the first `top_rows` and `bottom_rows` exist.
 struct WeightTile {
   const char *top, *bottom;
@@ -70,7 +82,12 @@ struct alignas(128) Chunk {
 
   uint4 pieces[kTileRows][kPieces];
 
-  // Starts the copy, and reads the scales that this lane will need. Codes outside the rows become zero.
+  // Where a lane's piece of a step begins, or the row's last piece.
+  __device__ static unsigned own_column(int first, int step, int width) {
+    return min(first + step * kStep + lane_column(), width - kPieceColumns);
+  }
+
+  // Starts the copy, and reads the scales that this lane will need. Weights outside the rows become zero.
   __device__ Scales fetch(const WeightTile& rows, int first) {
     const int piece = lane_index() % kPieces, column = first + kPieceColumns * piece;
 #pragma unroll
@@ -87,8 +104,9 @@ struct alignas(128) Chunk {
     Scales scales;
 #pragma unroll
     for (int s = 0; s < kSteps; ++s) {
-      const int own = min(first + s * kStep + lane_column(), rows.width - 1);
+      const int own = own_column(first, s, rows.width);
       scales.top[s] = rows.top_scales.at(own), scales.bottom[s] = rows.bottom_scales.at(own);
+      if (own < first + s * kStep + lane_column()) scales.top[s].factor = scales.bottom[s].factor = DSV2_SCALE{};
     }
     return scales;
   }
@@ -125,7 +143,16 @@ struct alignas(128) Chunk {
   __device__ void multiply(float4& sum, const Elem* row, bool wanted, int first, int width,
                            const Scales& scales = {}) const {
     Vectors x;
-    load_beside(x, row, wanted, first, width);
+    if constexpr (kQuantised) {
+      // Zeros would cost instructions. So `row` must exist even if it is not wanted, and then its sums mean nothing.
+#pragma unroll
+      for (int i = 0; i < kSteps * kOctets; ++i) {
+        x[i] = load16(row + own_column(first, i / kOctets, width) + i % kOctets * 8);
+      }
+      issue_loads();
+    } else {
+      load_beside(x, row, wanted, first, width);
+    }
     wait_for_warps_copies();
     multiply(sum, x, scales);
   }

@@ -19,6 +19,7 @@ enum class Codes { kPlain, kFp8, kInt8, kInt4 };
 constexpr Codes kCodes = Codes::DSV2_CODES;
 constexpr bool kQuantised = kCodes != Codes::kPlain, kZeros = DSV2_ZEROS;
 constexpr int kOctets = kCodes == Codes::kPlain ? 1 : kCodes == Codes::kInt4 ? 4 : 2;
+constexpr uint8_t kUsualZero = kCodes == Codes::kInt4 ? 8 : 128;
 constexpr int kPieceColumns = 8 * kOctets;
 constexpr int kStep = 4 * kPieceColumns;  // The columns of one piece for each of the four lanes that share a row.
 static_assert(PYTHON_STEP % kPieceColumns == 0);
@@ -36,11 +37,14 @@ struct RowScales {
   const DSV2_SCALE* factors;
   const uint8_t* zeros;
   uint32_t per_column;  // 2^32 over the columns of a group, rounded up, which divides any column below 2^16 exactly.
+  uint32_t first;       // The place of the row's first scale in those arrays.
+
+  __device__ unsigned group_of(int column) const { return __umulhi(column, per_column); }
 
   __device__ Scale at(int column) const {
     if constexpr (!kQuantised) return {};
-    const int group = __umulhi(column, per_column);
-    return {factors[group], kZeros ? zeros[group] : uint8_t{kCodes == Codes::kInt4 ? 8 : 128}};
+    const uint32_t index = first + group_of(column);
+    return {factors[index], kZeros ? zeros[index] : kUsualZero};
   }
 };
 
@@ -48,7 +52,7 @@ struct RowScales {
 struct Matrix {
   const char* values;
   RowScales scales;
-  int rows, width, block_rows, groups;
+  int rows, width, block_rows, groups, group;
 
   // From the operands that a weight flattens into.
   static Matrix next(Optionals& operands, bool present = true) {
@@ -60,8 +64,8 @@ struct Matrix {
       const ffi::AnyBuffer factors = operands.next_buffer();
       matrix.width *= kPieceColumns / 16, matrix.groups = last(factors);
       matrix.block_rows = matrix.rows ? matrix.rows / (factors.element_count() / matrix.groups) : 1;
-      const uint32_t group = matrix.width / matrix.groups;
-      matrix.scales = {data<DSV2_SCALE>(factors), operands.next<uint8_t>(kZeros), ~0u / group + 1};
+      matrix.group = matrix.width / matrix.groups;
+      matrix.scales = {data<DSV2_SCALE>(factors), operands.next<uint8_t>(kZeros), ~0u / matrix.group + 1};
     }
     return matrix;
   }
@@ -71,48 +75,66 @@ struct Matrix {
   // A row past the end gets the last one's.
   __device__ RowScales scales_of(int index) const {
     if constexpr (!kQuantised) return {};
-    const int64_t first = int64_t(unsigned(min(index, rows - 1)) / block_rows) * groups;
-    return {scales.factors + first, scales.zeros + first, scales.per_column};
+    unsigned band = min(index, rows - 1);
+    if (block_rows > 1) band /= block_rows;
+    return {scales.factors, scales.zeros, scales.per_column, band * groups};
   }
 };
 
-// The same result as below in fewer instructions, where scales are bf16 too. Read as bf16, a code is that many times
-// the least subnormal, 2^-133, so one product and one sum give (code - zero) / 64 exactly.
-__device__ inline uint4 unpack_int4_in_pairs(uint32_t codes, Scale scale) {
-  const float factor = 64 * float(scale.factor), zero = scale.zero / -64.0f;
-  const auto pair = [&](int i) {
-    const uint32_t subnormals = widen_bytes(codes & 0x0f0f0f0f, codes >> 4 & 0x0f0f0f0f, i);
-    return fma2(fma2(subnormals, 0x7f007f00 /* 2^127 */, pack(zero, zero)), pack(factor, factor));
-  };
-  return {pair(0), pair(1), pair(2), pair(3)};
-}
+// Unpacking is done on pairs, in 16-bit arithmetic, and takes three to four instructions for each. A code's bits are
+// moved to where, read as an `Elem`, they are its value over a power of two. The scale is raised by that power, which
+// overflows from 128 on.
+class Unpacker {
+ public:
+  __device__ explicit Unpacker(Scale scale) : zero_(fma2(twice(scale.zero), powers(kLift, kLift) | 0x80008000)) {
+    if constexpr (kExactFactor) {
+      factor_ = fma2(twice(reinterpret_cast<const uint16_t&>(scale.factor)), powers(kRaise, kRaise));
+    } else {
+      const float factor = float(scale.factor) * __int_as_float((127 + kRaise) << 23);
+      factor_ = pack(factor, factor);
+      rest_ = pack(factor - unpack(factor_).x, factor - unpack(factor_).x);
+    }
+  }
 
-// One of a piece's octets: (code - zero) * scale in float32, rounded once.
+  // The `index`-th pair of (code - zero) * scale.
+  __device__ uint32_t pair(const uint32_t* words, int index) const {
+    const uint32_t centred = centred_pair(words[index / kOctets], index % kOctets);
+    return fma2(centred, factor_, kExactFactor ? 0 : fma2(centred, rest_));
+  }
+
+ private:
+  static constexpr bool kExactFactor = std::is_same_v<DSV2_SCALE, Elem>;  // Or else it is the sum of two.
+  // A byte is that many times the least subnormal. Times 2^kLift, the largest power, it is byte / 2^kRaise.
+  static constexpr int kLift = kFloat16 ? 15 : 127, kMantissa = kFloat16 ? 10 : 7;
+  static constexpr int kRaise = kCodes == Codes::kFp8 ? kLift - 7 : kMantissa - 1;
+
+  // The pair 2^low, 2^high.
+  __device__ static constexpr uint32_t powers(int low, int high) {
+    return (kLift + low + ((kLift + high) << 16)) << kMantissa;
+  }
+
+  // (code - zero) / 2^kRaise, exactly.
+  __device__ uint32_t centred_pair(uint32_t word, int index) const {
+    if constexpr (kCodes == Codes::kFp8) {
+      const uint32_t extended = pick_bytes(word, 0, 0x9180 + 0x2222 * index);
+      return kFloat16 ? extended << 7 & 0xbf80bf80 : extended << 4 & 0x87f087f0;
+    } else if constexpr (kCodes == Codes::kInt8) {
+      return fma2(pick_bytes(word, 0, 0x4140 + 0x0202 * index), powers(kLift, kLift), zero_);
+    } else {
+      const uint32_t nibbles = pick_bytes(word & 0x0f0f0f0f, word & 0xf0f0f0f0, 0x8480 + 0x1111 * index);
+      return fma2(nibbles, powers(kLift, kLift - 4), zero_);
+    }
+  }
+
+  uint32_t zero_, factor_, rest_ = 0;
+};
+
+// One of a piece's octets.
 __device__ inline uint4 unpack_octet(uint4 piece, int octet, Scale scale) {
   if constexpr (!kQuantised) return piece;
   const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
-  if constexpr (kCodes == Codes::kInt4 && !kFloat16 && std::is_same_v<DSV2_SCALE, Elem>) {
-    return unpack_int4_in_pairs(words[octet], scale);
-  }
-  const float factor = float(scale.factor);
-  // A code's byte, put into the mantissa of a power of two, is added to that power.
-  constexpr float kPower = kCodes == Codes::kInt4 ? 128 : 32768;
-  const float offset = -(kPower + scale.zero) * factor;
-  // The low byte is not used. It keeps this from being a constant, or the compiler would load `order` for every code.
-  const uint32_t power = __float_as_uint(kPower) | __float_as_uint(offset) >> 24;
-  const auto weight = [&](uint32_t bytes, int byte) {
-    const uint32_t order = kCodes == Codes::kInt4 ? 0x7055 | byte << 8 : 0x7505 | byte << 4;
-    return fmaf(__uint_as_float(__byte_perm(bytes, power, order)), factor, offset);
-  };
-  const auto pair = [&](int i) {
-    if constexpr (kCodes == Codes::kInt4) {
-      return pack(weight(words[octet] & 0x0f0f0f0f, i), weight(words[octet] >> 4 & 0x0f0f0f0f, i));
-    }
-    const uint32_t word = words[2 * octet + i / 2];
-    if constexpr (kCodes == Codes::kInt8) return pack(weight(word, i % 2 * 2), weight(word, i % 2 * 2 + 1));
-    const float2 codes = unpack_fp8(word >> i % 2 * 16);
-    return pack(codes.x * factor, codes.y * factor);
-  };
+  const Unpacker unpacker(scale);
+  const auto pair = [&](int i) { return unpacker.pair(words, 4 * octet + i); };
   return {pair(0), pair(1), pair(2), pair(3)};
 }
 

@@ -40,15 +40,20 @@ struct Wgmma;
 #define DSV2_EIGHT(i) DSV2_FOUR(i), DSV2_FOUR(i + 4)
 #define DSV2_WGMMA(n) \
   "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." DSV2_ELEM "." DSV2_ELEM " {" DSV2_NAMES_##n "}, "
-#define DSV2_WIDTH(n, first, second, third)                                            \
-  template <>                                                                          \
-  struct Wgmma<n> {                                                                    \
-    template <int kTransposed>                                                         \
-    __device__ static void start(float* d, uint64_t a, uint64_t b) {                   \
-      asm volatile(DSV2_WGMMA(n) "%" #first ", %" #second ", 1, 1, 1, 0, %" #third ";" \
-                   : DSV2_SUMS_##n                                                     \
-                   : "l"(a), "l"(b), "n"(kTransposed));                                \
-    }                                                                                  \
+#define DSV2_WIDTH(n, i, j, k, l, m)                                                          \
+  template <>                                                                                 \
+  struct Wgmma<n> {                                                                           \
+    template <int kTransposed>                                                                \
+    __device__ static void start(float* d, uint64_t a, uint64_t b) {                          \
+      asm volatile(DSV2_WGMMA(n) "%" #i ", %" #j ", 1, 1, 1, 0, %" #k ";"                     \
+                   : DSV2_SUMS_##n                                                            \
+                   : "l"(a), "l"(b), "n"(kTransposed));                                       \
+    }                                                                                         \
+    __device__ static void start(float* d, const uint32_t (&a)[4], uint64_t b) {              \
+      asm volatile(DSV2_WGMMA(n) "{%" #i ", %" #j ", %" #k ", %" #l "}, %" #m ", 1, 1, 1, 0;" \
+                   : DSV2_SUMS_##n                                                            \
+                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                     \
+    }                                                                                         \
   };
 #define DSV2_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define DSV2_NAMES_32 DSV2_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
@@ -82,16 +87,24 @@ struct Wgmma;
 #define DSV2_SUMS_224 DSV2_SUMS_208, DSV2_EIGHT(104)
 #define DSV2_SUMS_240 DSV2_SUMS_224, DSV2_EIGHT(112)
 #define DSV2_SUMS_256 DSV2_SUMS_240, DSV2_EIGHT(120)
-DSV2_WIDTH(16, 8, 9, 10) DSV2_WIDTH(32, 16, 17, 18) DSV2_WIDTH(48, 24, 25, 26)
-DSV2_WIDTH(64, 32, 33, 34) DSV2_WIDTH(80, 40, 41, 42) DSV2_WIDTH(96, 48, 49, 50)
-DSV2_WIDTH(112, 56, 57, 58) DSV2_WIDTH(128, 64, 65, 66) DSV2_WIDTH(144, 72, 73, 74)
-DSV2_WIDTH(160, 80, 81, 82) DSV2_WIDTH(176, 88, 89, 90) DSV2_WIDTH(192, 96, 97, 98)
-DSV2_WIDTH(208, 104, 105, 106) DSV2_WIDTH(256, 128, 129, 130)
+DSV2_WIDTH(16, 8, 9, 10, 11, 12) DSV2_WIDTH(32, 16, 17, 18, 19, 20)
+DSV2_WIDTH(48, 24, 25, 26, 27, 28) DSV2_WIDTH(64, 32, 33, 34, 35, 36)
+DSV2_WIDTH(80, 40, 41, 42, 43, 44) DSV2_WIDTH(96, 48, 49, 50, 51, 52)
+DSV2_WIDTH(112, 56, 57, 58, 59, 60) DSV2_WIDTH(128, 64, 65, 66, 67, 68)
+DSV2_WIDTH(144, 72, 73, 74, 75, 76) DSV2_WIDTH(160, 80, 81, 82, 83, 84)
+DSV2_WIDTH(176, 88, 89, 90, 91, 92) DSV2_WIDTH(192, 96, 97, 98, 99, 100)
+DSV2_WIDTH(208, 104, 105, 106, 107, 108) DSV2_WIDTH(256, 128, 129, 130, 131, 132)
 
 // Starts d[64, n] += a[64, 16] b. `b` lies as [n, 16], as keys and weights do, or if `kTransposed` as [16, n].
 template <int kWidth, bool kTransposed = false>
 __device__ inline void wgmma(float* d, Operand a, Operand b) {
   Wgmma<kWidth>::template start<kTransposed>(d, a.bits(), b.bits());
+}
+
+// The same with `a` in registers, as mma's fragments. They must not change until the product has finished.
+template <int kWidth>
+__device__ inline void wgmma(float* d, const uint32_t (&a)[4], Operand b) {
+  Wgmma<kWidth>::start(d, a, b.bits());
 }
 
 // Starts d[64, 64] = a[64, 16] b[64, 16]^T with `a` in registers, or adds that to d if `accumulate`.
@@ -106,6 +119,12 @@ template <int kCount>
 __device__ inline void pin(float (&d)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(d[i])::"memory");
+}
+
+template <int kCount>
+__device__ inline void pin(uint32_t (&a)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(a[i])::"memory");
 }
 
 // Products go between `wgmma_begin` and `wgmma_commit`. Name the accumulators that other code touches on either side.

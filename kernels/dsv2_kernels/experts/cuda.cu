@@ -56,13 +56,14 @@ __device__ void prefetch_shared(const Mixture& p) {
   const int tile_bytes = 8 * bytes_of(p.hidden), rows = min(p.shared.width, kPrefetchBytes / (2 * tile_bytes) * 8);
 #pragma unroll 1
   for (int row = blockIdx.x * 8; row < rows; row += p.sms * 8) {
+    if (row % 16 == 0) prefetch_scales(p.shared.gate, row, 16), prefetch_scales(p.shared.up, row, 16);
     prefetch_gently(p.shared.gate.row(row), tile_bytes);
     prefetch_gently(p.shared.up.row(row), tile_bytes);
   }
 }
 
 template <int kWarps, int kSteps>
-__global__ void __launch_bounds__(kWarps * 32, kQuantised ? 3 : 4) gate_up(const Mixture p) {
+__global__ void __launch_bounds__(kWarps * 32, kQuantised ? 11 : 4) gate_up(const Mixture p) {
   __shared__ Sums<kWarps> sums;
   auto& chunk = Chunk<kSteps>::of_warp();
   const int column = 8 * tile_of_block(p);
@@ -73,30 +74,32 @@ __global__ void __launch_bounds__(kWarps * 32, kQuantised ? 3 : 4) gate_up(const
   int expert = -1, first_row = column;
   if (column >= p.shared.width) {
     const int choice = (column - p.shared.width) / p.routed.width, row = (column - p.shared.width) % p.routed.width;
-    expert = p.ids[choice];
-    bool repeated = false;
+    expert = __shfl_sync(kAllLanes, p.ids[choice], 0);
+    bool repeated = (p.ids[min(lane_index(), choice)] == expert) & (lane_index() < choice);  // Loaded at once.
 #pragma unroll 1
-    for (int earlier = lane_index(); earlier < choice; earlier += 32) repeated |= p.ids[earlier] == expert;
+    for (int earlier = 32 + lane_index(); earlier < choice; earlier += 32) repeated |= p.ids[earlier] == expert;
     if (__any_sync(kAllLanes, repeated) || expert < 0 || expert >= p.experts) return;
     first_row = expert * p.routed.width + row;
   }
   const Mlp mlp = expert < 0 ? p.shared : p.routed;
   const WeightTile rows = WeightTile::pair(mlp.gate, mlp.up, first_row);
-  const Elem* x_row = p.x + lane_row() * p.hidden;
+  const Elem* x_row = p.x + min(lane_row(), p.tokens - 1) * p.hidden;
 
   float4 sum = {};
 #pragma unroll 1
-  for (int first = warp_index() * kSteps * kStep; first < p.hidden; first += kWarps * kSteps * kStep) {
+  for (int first = uniform_warp_index() * kSteps * kStep; first < p.hidden; first += kWarps * kSteps * kStep) {
     chunk.multiply(sum, x_row, lane_row() < p.tokens, first, p.hidden, chunk.fetch(rows, first));
   }
-  const int row = result_row(), token = result_token();
-  const bool has_result = row < 8 && token < p.tokens;
-  const float weight = has_result && expert >= 0 ? share(p, token, expert) : 1;
+  const int token = threadIdx.x / 4, row = threadIdx.x % 4 * 2;
+  const float weight = token < p.tokens && expert >= 0 ? share(p, token, expert) : 1;
   sums.put(sum);
   __syncthreads();
-  if (!has_result) return;
-  const float activation = silu(sums.total(row, token)) * sums.total(row + 8, token);
-  p.activations[token * p.columns() + column + row] = to_elem(weight == 0 ? 0 : weight * activation);
+  if (token >= p.tokens) return;
+  const auto activation = [&](int row) {
+    return weight == 0 ? 0 : weight * (silu(sums.total(row, token)) * sums.total(row + 8, token));
+  };
+  Elem* pair = p.activations + token * p.columns() + column + row;
+  *reinterpret_cast<uint32_t*>(pair) = pack(activation(row), activation(row + 1));
 }
 
 // A run of the activations' columns, and the block's 16 rows of the matrix that they meet.
@@ -126,6 +129,14 @@ __device__ int list_segments(const Mixture& p, int first_row, Segment* segments)
   return count;
 }
 
+// Chunks of codes are too small to keep memory busy. Called by one warp before its wait, when the ids are only a guess.
+__device__ void prefetch_routed(const Mixture& p, int first_row) {
+  const int choice = lane_index();
+  if (choice >= p.choices() || int64_t{choice} * p.hidden * bytes_of(p.routed.width) > kPrefetchBytes) return;
+  const int expert = __ldcv(p.ids + choice);
+  if (0 <= expert && expert < p.experts) prefetch_rows(p.routed.down, expert * p.hidden + first_row, kTileRows);
+}
+
 template <int kWarps, int kSteps>
 __global__ void __launch_bounds__(kWarps * 32, 1) down(const Mixture p) {
   constexpr int kColumns = kSteps * kStep;
@@ -134,9 +145,8 @@ __global__ void __launch_bounds__(kWarps * 32, 1) down(const Mixture p) {
   __shared__ int segment_count;
   const int first_row = blockIdx.x * kTileRows;
 
-  if (threadIdx.x == 0 && p.shared.width) {
-    prefetch(p.shared.down.row(first_row), kTileRows * bytes_of(p.shared.width));
-  }
+  if (threadIdx.x == 0 && p.shared.width) prefetch_rows(p.shared.down, first_row, kTileRows);
+  if (kQuantised && warp_index() == 1) prefetch_routed(p, first_row);
   wait_for_inputs();
   let_next_start(p.readers);
 
@@ -163,7 +173,7 @@ __global__ void __launch_bounds__(kWarps * 32, 1) down(const Mixture p) {
   };
   float4 sum = {};
   for (; find_chunk(); first += kWarps * kColumns) {
-    const Elem* x_row = p.activations + lane_row() * p.columns() + segment.column;
+    const Elem* x_row = p.activations + min(lane_row(), p.tokens - 1) * p.columns() + segment.column;
     const Matrix matrix = index ? p.routed.down : p.shared.down;
     const auto scales = chunk.fetch(WeightTile::run(matrix, segment.first_row), first);
     chunk.multiply(sum, x_row, lane_row() < p.tokens, first, segment.width, scales);
@@ -193,8 +203,10 @@ ffi::Error run_gate_up(Queue queue, AnyBuffer x, AnyBuffer ids, AnyBuffer weight
   p.x = data<Elem>(x), p.weights = data<float>(weights), p.activations = data<Elem>(activations), p.sms = Queue::sms();
   p.routed.gate = gate, p.routed.up = Matrix::next(rest);
   p.shared.gate = Matrix::next(rest, shared_width), p.shared.up = Matrix::next(rest, shared_width);
-  constexpr int kSteps = steps_for(4);
-  return queue.launch(gate_up<8, kSteps>, {unsigned(p.columns() / 8), 8 * 32, 8 * sizeof(Chunk<kSteps>)}, p);
+  // Unpacking is bound by instructions, so there fewer warps find their rows, and each takes more of the chunks.
+  constexpr int kSteps = steps_for(4), kWarps = kQuantised ? 2 : 8;
+  const Shape shape = {unsigned(p.columns() / 8), kWarps * 32, kWarps * sizeof(Chunk<kSteps>)};
+  return queue.launch(gate_up<kWarps, kSteps>, shape, p);
 }
 
 // `operands` are down, the shared one and the residual.

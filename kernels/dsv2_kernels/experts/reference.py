@@ -92,4 +92,5 @@ SIGNATURES = (
     Signature("float16", 576, 384, 3, shared_width=384, residual=True, max_tokens=FEW),
     Signature("bfloat16", 576, 384, 3, shared_width=576, max_tokens=FEW, formats=(Format("fp8", 64, 64),) * 6),
     Signature("float16", 576, 384, 3, 384, max_tokens=FEW, formats=(Format("int8", 1, 32),) * 3 + (None,) * 3),
+    Signature("bfloat16", 576, 384, 3, shared_width=576, residual=True, formats=(_AWQ,) * 6),
 )

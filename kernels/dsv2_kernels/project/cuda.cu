@@ -2,47 +2,17 @@
 // columns (skinny.cuh). The norm needs no pass of its own: its weight multiplies x as it is loaded, the squares are
 // summed alongside, and the scale that they give is applied to the result.
 #include "../cuda/skinny.cuh"
+#include "call.cuh"
 
 namespace dsv2 {
 
-constexpr int kMostWeights = 4;
-static_assert(kMostWeights == PYTHON_MOST_WEIGHTS && kTileRows == PYTHON_TILE_ROWS);
+static_assert(kTileRows == PYTHON_TILE_ROWS);
 
-struct Projection {
-  const Elem *x, *norm, *residual;
-  Matrix weights[kMostWeights];
-  void* outputs[kMostWeights];
-  int tokens, width;
-  float eps;
-  bool gated, float_output;
-  Readers readers;
-};
-
-// A block's weights, and the part of an output that it makes.
-struct Tile {
-  WeightTile weights;
-  void* output;
-  int first_row, rows;  // `rows` counts all of the matrix's.
-
-  __device__ Tile(const Projection& p, int index) {
-    Matrix matrix = p.weights[0];
-    output = p.outputs[0], rows = matrix.rows;
-    if (p.gated) {
-      first_row = index * 8;
-      weights = WeightTile::pair(matrix, p.weights[1], first_row, rows - first_row);
-      return;
-    }
-#pragma unroll
-    for (int i = 1; i < kMostWeights; ++i) {
-      if (index * kTileRows >= rows) {
-        index -= ceil_div(rows, kTileRows);
-        matrix = p.weights[i], output = p.outputs[i], rows = matrix.rows;
-      }
-    }
-    first_row = index * kTileRows;
-    weights = WeightTile::run(matrix, first_row, rows - first_row);
-  }
-};
+__device__ inline WeightTile weights_of(const Projection& p, const Share& share) {
+  const int left = share.matrix.rows - share.first_row;
+  if (p.gated) return WeightTile::pair(share.matrix, p.weights[1], share.first_row, left);
+  return WeightTile::run(share.matrix, share.first_row, left);
+}
 
 // In float16, x times the norm's weight may leave the type's range. So each token's part of a chunk is scaled to a size
 // near 1, and the product is scaled back. Returns the sum of this lane's squares.
@@ -73,11 +43,12 @@ __global__ void __launch_bounds__(kWarps * 32, 128 / (kWarps * kSteps * kOctets)
   __shared__ Sums<kWarps> sums;
   __shared__ float square_sums[kWarps][kTileTokens];
 
-  const Tile tile(p, blockIdx.x);
+  const Share tile = p.tile(blockIdx.x, kTileRows);
+  const WeightTile weights = weights_of(p, tile);
   auto& chunk = Chunk<kSteps>::of_warp();
   const Elem* x_row = p.x + lane_row() * p.width;
-  const int row = result_row(), token = result_token(), at = token * tile.rows + tile.first_row + row;
-  const bool has_result = token < p.tokens && tile.first_row + row < tile.rows && !(p.gated && row >= 8);
+  const int row = result_row(), token = result_token(), at = token * tile.matrix.rows + tile.first_row + row;
+  const bool has_result = token < p.tokens && tile.first_row + row < tile.matrix.rows && !(p.gated && row >= 8);
   wait_for_inputs();
   let_next_start(p.readers);
 
@@ -86,7 +57,7 @@ __global__ void __launch_bounds__(kWarps * 32, 128 / (kWarps * kSteps * kOctets)
   float square = 0;
 #pragma unroll 1
   for (int first = warp_index() * kSteps * kStep; first < p.width; first += kWarps * kSteps * kStep) {
-    const auto scales = chunk.fetch(tile.weights, first);
+    const auto scales = chunk.fetch(weights, first);
     typename Chunk<kSteps>::Vectors x, norm;
     chunk.load_beside(x, x_row, lane_row() < p.tokens, first, p.width);
     if constexpr (kNorm) chunk.load_beside(norm, p.norm, lane_row() < p.tokens, first, p.width);
@@ -114,55 +85,30 @@ __global__ void __launch_bounds__(kWarps * 32, 128 / (kWarps * kSteps * kOctets)
     square = 0;
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) square += square_sums[w][token];
-    scale = rsqrtf(__fdividef(square, p.width) + p.eps);
+    scale = p.scale(square);
   }
   float result = scale * sums.total(row, token);
   if (p.gated) result = silu(result) * scale * sums.total(row + 8, token);
-  result += to_float(residual);
-  if (p.float_output) {
-    static_cast<float*>(tile.output)[at] = result;
-  } else {
-    static_cast<Elem*>(tile.output)[at] = to_elem(result);
-  }
+  p.store(tile.output, at, result + to_float(residual));
 }
 
 template <bool kNorm, int kWarps, int kPlainSteps>
-ffi::Error launch(Queue& queue, const Projection& p, unsigned tiles) {
+ffi::Error launch(Queue& queue, const Projection& p) {
   constexpr int kSteps = steps_for(kPlainSteps);
-  return queue.launch(project<kNorm, kWarps, kSteps>, {tiles, kWarps * 32, kWarps * sizeof(Chunk<kSteps>)}, p);
+  const Shape shape = {p.tiles(kTileRows), kWarps * 32, kWarps * sizeof(Chunk<kSteps>)};
+  return queue.launch(project<kNorm, kWarps, kSteps>, shape, p);
 }
 
-using ffi::AnyBuffer;
-
-ffi::Error run(Queue queue, AnyBuffer x, ffi::RemainingArgs operands, ffi::RemainingRets results, bool norm, float eps,
-               bool gated, bool residual, bool many_tiles) {
-  Optionals rest(operands);
-  Projection p{data<Elem>(x), rest.next<Elem>(norm), rest.next<Elem>(residual)};
-  int tiles = 0;
-  for (size_t i = 0; i < results.size(); ++i) {
-    const AnyBuffer output = **results.get<AnyBuffer>(i);
-    p.weights[i] = Matrix::next(rest), p.outputs[i] = output.untyped_data();
-    p.float_output = output.element_type() == ffi::F32;
-    tiles += ceil_div(p.weights[i].rows, gated ? 8 : kTileRows);
-  }
-  if (gated) p.weights[1] = Matrix::next(rest);
-  p.tokens = size(x, 0), p.width = size(x, 1), p.eps = eps, p.gated = gated, p.readers = queue.readers;
-
+ffi::Error run(Queue queue, ffi::AnyBuffer x, ffi::RemainingArgs operands, ffi::RemainingRets results, bool norm,
+               float eps, bool gated, bool residual, bool many_tiles) {
+  const Projection p = Projection::of(queue, x, operands, results, norm, eps, gated, residual);
   // Small blocks leave room for the next kernel to start. But where an SM gets only one, that has to keep it busy.
-  if (norm) return launch<true, 8, 4>(queue, p, tiles);
-  if (many_tiles) return launch<false, 8, 4>(queue, p, tiles);
-  if (p.width > 4096 && (kQuantised || kRoomForLongChunks)) return launch<false, 16, 8>(queue, p, tiles);
-  return launch<false, 8, 8>(queue, p, tiles);
+  if (norm) return launch<true, 8, 4>(queue, p);
+  if (many_tiles) return launch<false, 8, 4>(queue, p);
+  if (p.width > 4096 && (kQuantised || kRoomForLongChunks)) return launch<false, 16, 8>(queue, p);
+  return launch<false, 8, 8>(queue, p);
 }
 
-DSV2_HANDLER(Project, run,
-             .Arg<AnyBuffer>()
-                 .RemainingArgs()  // The norm, the residual and the weights.
-                 .RemainingRets()
-                 .Attr<bool>("norm")
-                 .Attr<float>("eps")
-                 .Attr<bool>("gated")
-                 .Attr<bool>("residual")
-                 .Attr<bool>("many_tiles"));
+DSV2_PROJECT_HANDLER(Project, run, .Attr<bool>("many_tiles"));
 
 }  // namespace dsv2

@@ -1,6 +1,7 @@
 """`project` for a few tokens as one CUDA launch; cuda.cu has the tiling."""
 
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,14 +17,37 @@ from dsv2_platforms import Candidate, Target
 MOST_WEIGHTS = 4
 
 
-def accepts(signature: Signature) -> str | None:
+def accepts(signature: Signature, token_limit: int = FEW) -> str | None:
     if reason := loader_refusal(signature.formats or (), signature.width):
         return reason
-    if reason := refusal(signature.dtype, signature.max_tokens, FEW, width=signature.width):
+    if reason := refusal(signature.dtype, signature.max_tokens, token_limit, width=signature.width):
         return reason
     if signature.out_dtype not in (signature.dtype, "float32"):
         return f"writes {signature.dtype} or float32, not {signature.out_dtype}"
     return f"takes at most {MOST_WEIGHTS} weights" if signature.weights > MOST_WEIGHTS else None
+
+
+def call(
+    target: Target,
+    symbol: str,
+    signature: Signature,
+    x: Array,
+    weights: tuple[Weight, ...],
+    norm: Array | None,
+    residual: Array | None,
+    **path: Any,
+) -> tuple[Array, ...]:
+    """Calls a handler that call.cuh exports."""
+    results = [jax.ShapeDtypeStruct((len(x), len(weight)), signature.out_dtype) for weight in weights]
+    outputs = handler(target, symbol, results[:1] if signature.gated else results)(
+        *jax.tree.leaves((x, norm, residual, weights)),
+        norm=norm is not None,
+        eps=np.float32(signature.eps or 0),
+        gated=signature.gated,
+        residual=signature.residual,
+        **path,
+    )
+    return tuple(outputs)
 
 
 def run(
@@ -34,17 +58,8 @@ def run(
     norm: Array | None,
     residual: Array | None,
 ) -> tuple[Array, ...]:
-    results = [jax.ShapeDtypeStruct((len(x), len(weight)), signature.out_dtype) for weight in weights]
-    tiles = sum(len(weight) for weight in weights) / TILE_ROWS
-    outputs = handler(target, "Project", results[:1] if signature.gated else results)(
-        *jax.tree.leaves((x, norm, residual, weights)),
-        norm=norm is not None,
-        eps=np.float32(signature.eps or 0),
-        gated=signature.gated,
-        residual=signature.residual,
-        many_tiles=norm is None and tiles > sms(target),
-    )
-    return tuple(outputs)
+    many_tiles = norm is None and sum(map(len, weights)) / TILE_ROWS > sms(target)
+    return call(target, "Project", signature, x, weights, norm, residual, many_tiles=many_tiles)
 
 
 CANDIDATE = Candidate(

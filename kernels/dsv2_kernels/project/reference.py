@@ -45,12 +45,13 @@ def reference(
     return tuple(output.astype(signature.out_dtype) for output in outputs)
 
 
-def examples(signature: Signature) -> list[tuple[Any, ...]]:
+def example(signature: Signature, tokens: int, most_rows: int) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
-    tokens, width, dtype = example_tokens(signature.max_tokens), signature.width, signature.dtype
+    width, dtype = signature.width, signature.dtype
     formats = signature.formats or (None,) * signature.weights
     block = math.lcm(*(format.rows for format in formats if format))  # A quantised weight has whole blocks.
-    rows = [math.ceil((83 if signature.gated else 83 - 27 * (i % 3)) / block) * block for i in range(len(formats))]
+    fewer = 0 if signature.gated else most_rows // 3
+    rows = [math.ceil((most_rows - fewer * (i % 3)) / block) * block for i in range(len(formats))]
     x = (rng.normal(0, 1, (tokens, width)) * rng.uniform(0.5, 2, (tokens, 1))).astype(dtype)
     weights = tuple(
         random_weight(rng, (n, width), format, dtype)
@@ -60,4 +61,9 @@ def examples(signature: Signature) -> list[tuple[Any, ...]]:
     )
     norm = rng.uniform(0.5, 1.5, width).astype(dtype) if signature.eps is not None else None
     residual = rng.normal(0, 1, (tokens, rows[0])).astype(dtype) if signature.residual else None
-    return [(x, weights, norm, residual)]
+    return x, weights, norm, residual
+
+
+def examples(signature: Signature) -> list[tuple[Any, ...]]:
+    tokens = example_tokens(signature.max_tokens)
+    return [example(signature, min(tokens, signature.max_tokens - 3) if signature.max_tokens else tokens, 83)]

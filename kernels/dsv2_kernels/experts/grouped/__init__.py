@@ -13,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from dsv2_kernels.cuda import AMPERE_OR_LATER, custom_call, dtype_flags, handler, needs_16_bits, sms, weight_flags
+from dsv2_kernels.cuda import AMPERE_OR_LATER, custom_call, handler, needs_16_bits, sms, weight_flags
 from dsv2_kernels.cuda.weights import STEP
 from dsv2_kernels.experts import loader
 from dsv2_kernels.experts.reference import Mlp, Signature
 from dsv2_kernels.experts.reference import examples as shared_examples
-from dsv2_kernels.quantised import Weight, needs_plain_weights
+from dsv2_kernels.quantised import Weight
+from dsv2_kernels.tokens import FEW
 from dsv2_platforms import Candidate, Requires, Sm, Target
 
 UNIT = 16  # Rows. Groups are padded to whole units.
@@ -43,6 +44,7 @@ class Kernel:
     tile_units: tuple[int, ...]  # The limits on a tile's height that it can be launched with.
     # For the gate: a count of choices that selects one of those limits, and groups' heights, all in units.
     trials: tuple[tuple[int, ...], ...]
+    persistent: bool = False  # Whether it has a block for each SM.
 
     def run(
         self,
@@ -88,7 +90,7 @@ class Kernel:
             slices=np.int32(slices),
             add_residual=residual is not None,
             tile_units=np.int32(tile_units),
-            blocks=np.int32(sms(target)),
+            **({"blocks": np.int32(sms(target))} if self.persistent else {}),
         )
         return out
 
@@ -110,14 +112,24 @@ class Kernel:
 
 
 def _accepts_wgmma(signature: Signature) -> str | None:
-    if reason := needs_plain_weights(signature.formats) or needs_16_bits(signature.dtype):
+    if reason := needs_16_bits(signature.dtype):
         return reason
     if signature.hidden % WGMMA_DEPTH or signature.width % WGMMA_DEPTH or signature.shared_width % 8:
         return (
             f"needs hidden and expert widths that are multiples of {WGMMA_DEPTH} and a shared width that is a multiple "
             f"of 8, not {signature.hidden}, {signature.width} and {signature.shared_width}"
         )
-    return None
+    return loader.refusal(signature) or _codes_refusal(signature) if signature.formats else None
+
+
+def _codes_refusal(signature: Signature) -> str | None:
+    formats = loader.formats_read(signature)
+    if formats[0] and signature.max_tokens == FEW:  # Its build is long, and another kernel is quicker for these.
+        return f"unpacks weights only for more than {FEW} tokens"
+    if len(formats) > 3 and signature.shared_width % WGMMA_DEPTH:
+        return f"needs a quantised shared width that is a multiple of {WGMMA_DEPTH}, not {signature.shared_width}"
+    groups = [format and format.group for format in formats]
+    return None if groups[0::3] == groups[1::3] else "needs gate and up to have groups of one size"
 
 
 # Its limits are the tallest tiles that leave room for five, four and three stages of weights in flight.
@@ -125,13 +137,33 @@ WGMMA = Kernel(
     "ExpertsWgmma",
     tile_units=(4, 8, 13),
     trials=((10, 1, 4, 5), (20, 3, 8, 9), (27, 1, 2, 3, 13), (27, 4, 5, 6, 12), (27, 7, 8, 9), (27, 10, 11)),
+    persistent=True,
+)
+UNPACKING_WGMMA = Kernel(
+    WGMMA.symbol,
+    tile_units=(4, 10),
+    trials=((10, 1, 4, 5), (10, 2, 3), (22, 1, 2, 3, 10), (22, 4, 5, 6, 7), (22, 8, 9)),
+    persistent=True,
 )
 MMA = Kernel("ExpertsMma", tile_units=(2, 8), trials=((5, 1, 4), (18, 1, 2, 7, 8), (18, 3, 4, 5, 6)))
 
-_SORT_SIZES = {"UNIT": UNIT, "WORDS": WORDS}
+
+def _wgmma_for(signature: Signature) -> Kernel:
+    return UNPACKING_WGMMA if signature.formats and signature.formats[0] else WGMMA
+
+
+def _run_wgmma(target: Target, signature: Signature, *arrays: Any) -> Array:
+    return _wgmma_for(signature).run(target, signature, *arrays)
+
+
+def _wgmma_examples(signature: Signature) -> list[tuple[Any, ...]]:
+    return _wgmma_for(signature).examples(signature)
+
+
+_SIZES = {"UNIT": UNIT, "WORDS": WORDS, "STEP": STEP}
 WGMMA_CANDIDATE = Candidate(
     "cuda_wgmma",
-    WGMMA.run,
+    _run_wgmma,
     Requires(platforms=("cuda",), exact_sm=Sm(9, 0)),
     _accepts_wgmma,
     shared_memory=lambda signature: WGMMA_SHARED_MEMORY,
@@ -139,12 +171,14 @@ WGMMA_CANDIDATE = Candidate(
         Path(__file__).with_name("wgmma.cu"),
         WGMMA.symbol,
         MOST_UNITS=WGMMA.tile_units[-1],
+        SHORT_UNITS=UNPACKING_WGMMA.tile_units[0],
+        TALL_UNITS=UNPACKING_WGMMA.tile_units[-1],
         DEPTH=WGMMA_DEPTH,
         SHARED_MEMORY=WGMMA_SHARED_MEMORY,
-        **_SORT_SIZES,
+        **_SIZES,
     ),
-    examples=WGMMA.examples,
-    flags=dtype_flags,
+    examples=_wgmma_examples,
+    flags=weight_flags,
 )
 MMA_CANDIDATE = Candidate(
     "cuda_mma",
@@ -158,8 +192,7 @@ MMA_CANDIDATE = Candidate(
         FEWEST_UNITS=MMA.tile_units[0],
         MOST_UNITS=MMA.tile_units[-1],
         SHARED_MEMORY=MMA_SHARED_MEMORY,
-        STEP=STEP,
-        **_SORT_SIZES,
+        **_SIZES,
     ),
     examples=MMA.examples,
     flags=weight_flags,

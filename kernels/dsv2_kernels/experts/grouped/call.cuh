@@ -16,22 +16,27 @@ struct Grouped {
   In x, active, rows;  // The tokens, each sorted row's activations, and its expert's output.
   Sorted sorted;
   int hidden, width, slices;
-  int most_tiles, tile_units, blocks;
+  int most_tiles, tile_units;
 };
 
 // `launch_matmuls` takes gate, up and down from the operands, and then the shared ones if there are slices.
-template <ffi::Error launch_matmuls(Queue&, const Grouped&, Optionals&)>
+// If `kInterleaved`, it gets a copy of the tokens (sort.cuh), which lies where the way down will write. `own` are its
+// own attributes.
+template <auto launch_matmuls, bool kInterleaved, class... Own>
 ffi::Error run(Queue queue, In x, In ids, In weights, ffi::RemainingArgs operands, Out out, Out work, Out tiles,
                Out token_of_row, Out row_of_choice, Out active, Out rows, int32_t experts, int32_t slices,
-               bool add_residual, int32_t tile_units, int32_t blocks) {
+               bool add_residual, int32_t tile_units, Own... own) {
   Optionals rest(operands);
   const int tokens = size(x, 0), hidden = size(x, 1);
   const Sorted sorted = {data<Work>(work), data<Tile>(tiles), data<int>(token_of_row), data<int>(row_of_choice)};
   const Choices choices = {data<int>(ids), tokens, size(ids, 1), experts, slices};
-  DSV2_TRY(queue.launch(sort_choices, {dim3(slices + experts), kSortThreads}, choices, sorted, tile_units));
+  const Interleaving copy = {data<uint32_t>(x), data<uint4>(rows), kInterleaved ? tokens * (hidden / 8) : 0};
+  const Shape by_group = {dim3(slices + experts + copy.blocks()), kSortThreads};
+  DSV2_TRY(queue.launch(sort_choices, by_group, choices, sorted, tile_units, copy));
   const int width = size(*active, 1), most_tiles = size(*tiles, 0);
-  const Grouped grouped = {x, *active, *rows, sorted, hidden, width, slices, most_tiles, tile_units, blocks};
-  DSV2_TRY(launch_matmuls(queue, grouped, rest));
+  const In in = kInterleaved ? *rows : x;
+  const Grouped grouped = {in, *active, *rows, sorted, hidden, width, slices, most_tiles, tile_units};
+  DSV2_TRY(launch_matmuls(queue, grouped, rest, own...));
   const Combine combine = {data<float>(weights), sorted.row_of_choice, data<uint4>(rows),
                            rest.next<uint4>(add_residual), data<uint4>(out), hidden / 8, queue.readers};
   const Shape by_token = {dim3(tokens, ceil_div(combine.chunks, kCombineThreads)), kCombineThreads};
@@ -41,9 +46,9 @@ ffi::Error run(Queue queue, In x, In ids, In weights, ffi::RemainingArgs operand
 }  // namespace dsv2::experts
 
 // No record stage: XLA's graph would order these four kernels fully, where a captured stream keeps their overlap.
-#define DSV2_GROUPED_HANDLER(symbol, launch_matmuls)                                            \
-  DSV2_STREAM_HANDLER(symbol, run<launch_matmuls>,                                              \
-                      .Arg<In>().Arg<In>().Arg<In>().RemainingArgs()                            \
-                      .Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>()    \
+#define DSV2_GROUPED_HANDLER(symbol, function, own_attributes)                                     \
+  DSV2_STREAM_HANDLER(symbol, function,                                                            \
+                      .Arg<In>().Arg<In>().Arg<In>().RemainingArgs()                               \
+                      .Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>()       \
                       .Attr<int32_t>("experts").Attr<int32_t>("slices").Attr<bool>("add_residual") \
-                      .Attr<int32_t>("tile_units").Attr<int32_t>("blocks"))
+                      .Attr<int32_t>("tile_units") own_attributes)

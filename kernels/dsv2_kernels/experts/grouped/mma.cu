@@ -311,6 +311,7 @@ ffi::Error launch_matmuls(Queue& queue, const Grouped& g, Optionals& operands) {
   return (tall ? launch<kDown, Tall> : launch<kDown, Short>)(queue, down, g.most_tiles);
 }
 
-DSV2_GROUPED_HANDLER(ExpertsMma, launch_matmuls);
+constexpr auto run_mma = run<launch_matmuls, false>;
+DSV2_GROUPED_HANDLER(ExpertsMma, run_mma, );
 
 }  // namespace dsv2::experts

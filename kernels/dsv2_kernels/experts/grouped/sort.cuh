@@ -52,7 +52,33 @@ __device__ void for_each_choice(const Choices& choices, F f) {
   }
 }
 
-__global__ void __launch_bounds__(kSortThreads) sort_choices(Choices choices, Sorted sorted, int tile_units) {
+// A copy of the tokens in the order of columns that codes.cuh describes, which further blocks make meanwhile.
+struct Interleaving {
+  const uint32_t* pairs;
+  uint4* out;
+  int octets;
+
+  static constexpr int kEach = 8;  // Octets for a thread.
+  int blocks() const { return ceil_div(octets, kEach * kSortThreads); }
+
+  __device__ void copy(int block) const {
+    const int first = block * kEach * kSortThreads + threadIdx.x;
+    uint4 values[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int octet = min(first + i * kSortThreads, octets - 1);
+      const uint32_t* from = pairs + octet / 8 * 32 + octet % 8;
+      values[i] = {from[0], from[8], from[16], from[24]};
+    }
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (first + i * kSortThreads < octets) out[first + i * kSortThreads] = values[i];
+    }
+  }
+};
+
+__global__ void __launch_bounds__(kSortThreads)
+    sort_choices(Choices choices, Sorted sorted, int tile_units, Interleaving interleaving) {
   __shared__ int counts[kSortThreads], units_before, tiles_before, placed;
   const int thread = threadIdx.x, expert = int(blockIdx.x) - choices.slices;
   if (thread == 0) {
@@ -61,6 +87,7 @@ __global__ void __launch_bounds__(kSortThreads) sort_choices(Choices choices, So
   }
   let_next_start(kLaterKernelsOfThisCall);
   wait_for_inputs();
+  if (expert >= choices.experts) return interleaving.copy(expert - choices.experts);
 
   for (int base = 0; base <= expert; base += kSortThreads) {
     counts[thread] = 0;
