@@ -140,7 +140,8 @@ def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, 
     wide = jax.enable_x64.value
     if selection.serving()[0] is not site.operation.portable:
         program = functools.partial(meshes.unpartitioned, program, ctx.avals_out)
-        wide = any(aval.dtype.itemsize > 4 for aval in (*ctx.avals_in, *ctx.avals_out))
+        types: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+        wide = any(each.dtype.itemsize > 4 for each in types)
     # The kernel is traced as it was in its probe, where no array varied over a mesh and Python's numbers had 32 bits.
     ctx = ctx.replace(avals_in=[aval.update(manual_axis_type=meshes.UNVARYING) for aval in ctx.avals_in])
     with jax.enable_x64(wide):
