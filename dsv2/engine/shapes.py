@@ -11,7 +11,7 @@ WORKSPACE_BYTES = 2 << 30  # What the activations of a prefill step may take, if
 BURST = 8  # The most decode steps between one upload and the next.
 
 # An accelerator's sizes.
-DECODE_ROWS = (1, 8, 16, 32, 64, 128, 256)
+DECODE_ROWS = (1, 8, 32, 64, 128, 256)
 PREFILL_TOKENS = (256, 1024, 4096, 8192, 16384)
 UNCACHED_TOKENS = (512, 1536, 2048, 3072, 6144, 12288)  # Further ones, for the commonest and cheapest kind of program.
 
