@@ -34,7 +34,7 @@ def doctor(capsys, *arguments):
 def test_an_abstract_sparse_model_is_traced_on_every_route():
     with assume_device(DEVICES["H100"]):
         operations = dsv2.kernel_report(abstract_model(PRESETS["v3.2"].with_layers(4), jnp.bfloat16)).to_dict()
-    assert operations.keys() == {operation.name for operation in OPERATIONS} - {"mla_decode"}
+    assert operations.keys() == {each.name for each in OPERATIONS if not each.is_backward} - {"mla_decode"}
     prefills = operations["mla_prefill"]["signatures"]
     assert {each["signature"]["masked"] for each in prefills} == {False, True}
     assert {each["selected"] for each in prefills} == {"mosaic_gpu"}
