@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.experimental.compilation_cache import compilation_cache
 
 import dsv2
 from dsv2.engine import programs, runner, sizing
@@ -216,8 +217,19 @@ def test_an_accelerators_decode_step_in_one_program_gives_the_same_tokens(llm, m
     assert whole.generate(rows, **GREEDY) == llm.generate(rows, **GREEDY)
 
 
+@pytest.fixture
+def no_cache_on_disk():
+    """On a CPU, unlike a GPU, a program that came from the cache loses its kernels when it is serialised again."""
+    enabled = jax.config.jax_enable_compilation_cache
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    yield
+    jax.config.update("jax_enable_compilation_cache", enabled)
+    compilation_cache.reset_cache()
+
+
 @slow
-def test_a_gpus_short_prefill_with_a_program_for_each_layer_gives_the_same_tokens(monkeypatch):
+def test_a_gpus_short_prefill_with_a_program_for_each_layer_gives_the_same_tokens(monkeypatch, no_cache_on_disk):
     monkeypatch.setattr(programs, "runs_as_graphs", lambda shape, platform, mesh: True)
     llm = dsv2.LLM(CHECKPOINTS / "youtu", dtype="float32", max_batch=2)
     assert_transformers_tokens(llm, "youtu")
