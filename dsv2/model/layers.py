@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 import dsv2_kernels as ops
 from dsv2.errors import Error
 from dsv2.model.module import Module
-from dsv2.model.sharding import COLUMN_PARALLEL, REPLICATED, ROW_PARALLEL, SHARDED, on_each_device, placement, replicate
+from dsv2.model.sharding import COLUMN_PARALLEL, REPLICATED, ROW_PARALLEL, SHARDED, on_each_device, placement
 from dsv2_kernels.formulas import rms_norm
 from dsv2_kernels.quantised import unpacked
 
@@ -83,7 +83,17 @@ class Embedding(Module):
 
     def __call__(self, tokens: Int[Array, "..."]) -> Float[Array, "... width"]:
         # A compiled program cannot raise: an id outside the vocabulary gives NaN, not some other token's row.
-        return replicate(self.mesh, self.weight[...].at[tokens].get(mode="fill", wrap_negative_indices=False))
+        weight = self.weight[...]
+        if self.mesh is None:
+            return weight.at[tokens].get(mode="fill", wrap_negative_indices=False)
+
+        # Left to itself, XLA would gather the whole table on every GPU to look up a single token.
+        def own_rows(part: Array, tokens: Array) -> Array:
+            ids = tokens - jax.lax.axis_index("tensor") * len(part)
+            return jax.lax.psum(part.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False), "tensor")
+
+        rows = on_each_device(self.mesh, own_rows, (self.spec, REPLICATED), REPLICATED)(weight, tokens)
+        return jnp.where(jnp.expand_dims((tokens >= 0) & (tokens < len(weight)), -1), rows, jnp.nan)
 
 
 class RMSNorm(Module):

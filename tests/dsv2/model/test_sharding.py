@@ -54,6 +54,15 @@ def test_random_weights_are_made_in_place_on_a_users_mesh():
     np.testing.assert_array_equal(stack, whole.layers[1].mlp.experts.up_proj[...])
 
 
+def test_an_embedding_on_a_mesh_gives_its_rows_and_nan_outside_the_vocabulary():
+    embed = load("v3", mesh="tensor=4,expert=2").embed_tokens
+    table = np.asarray(embed.weight[...])
+    ids = np.array([[-(2**31), -1, 0, 24], [25, len(table) - 1, len(table), 2**31 - 1]], np.int32)
+    want = np.where(((ids >= 0) & (ids < len(table)))[..., None], table[ids % len(table)], np.nan)
+    np.testing.assert_array_equal(jax.jit(type(embed).__call__)(embed, ids), want)
+    np.testing.assert_array_equal(embed(np.int32(30)), table[30])
+
+
 def test_routing_sees_the_heads_on_one_device(monkeypatch):
     asked, choose = [], planning.choose_route
     monkeypatch.setattr(planning, "choose_route", lambda **question: asked.append(question) or choose(**question))
