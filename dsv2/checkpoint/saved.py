@@ -41,7 +41,7 @@ def save_orbax(model: Model, folder: Location, *, overwrite: bool) -> None:
         "dtype": model.dtype.name,
         "other_dtypes": {path: w.dtype.name for path, w in weights.items() if w.dtype != usual[path].dtype},
         **describe_adapters(model),
-        "quantised": {path: asdict(w.format) for path, w in weights.items() if isinstance(w, Quantised)},
+        "quantised": {path: asdict(w.actual_format) for path, w in weights.items() if isinstance(w, Quantised)},
         "checksums": {key: f"{int(survey(array)[0]):08x}" for key, array in arrays.items()},
     }
     files = {"config.json": json.dumps(model.config.to_dict(), indent=2) + "\n"} | (model.assets or Assets()).files()

@@ -47,7 +47,7 @@ def check_savable(model: Model) -> None:
     weights, wanted = weights_of(model), weights_of(rebuilt)
     for path, weight in weights.items():
         if isinstance(weight, Quantised) and path in wanted:
-            wanted[path] = quantised_shape(wanted[path].update(sharding=None), weight.format)
+            wanted[path] = quantised_shape(wanted[path].update(sharding=None), weight.actual_format)
     arrays = arrays_of(weights)
     for path, value in arrays.items():
         if not isinstance(value, jax.Array | np.ndarray) or isinstance(value, jax.core.Tracer):

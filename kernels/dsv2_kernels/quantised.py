@@ -17,6 +17,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, UInt8
 
+from dsv2_platforms import Error
+
 BITS = {"fp8": 8, "int8": 8, "int4": 4}
 
 
@@ -63,6 +65,7 @@ class Quantised:
     values: UInt8[Array, "... out bytes"]
     """Bytes even for fp8, because a backend with no fp8 arithmetic would widen a whole stack to slice it."""
     scales: Float[Array, "... out/rows in/group"]
+    """On a GPU their magnitude must be below 255 for fp8, and below 127 for integer codes in float16."""
     zeros: UInt8[Array, "... out/rows in/group"] | None
     format: Format = field(metadata={"static": True})
     dtype: np.dtype = field(metadata={"static": True})
@@ -78,6 +81,11 @@ class Quantised:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def actual_format(self) -> Format:
+        """`format`, with the scales' dtype and the zero points that it now has: a user may have cast its leaves."""
+        return replace(self.format, scale_dtype=self.scales.dtype.name, zeros=self.zeros is not None)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -122,8 +130,22 @@ type Formats = tuple[Format | None, ...] | None
 
 
 def formats_of(weights: Iterable[Weight]) -> Formats:
-    formats = tuple(weight.format if isinstance(weight, Quantised) else None for weight in weights)
+    formats = tuple(_checked_format(weight) if isinstance(weight, Quantised) else None for weight in weights)
     return formats if any(formats) else None
+
+
+def _checked_format(weight: Quantised) -> Format:
+    """A kernel is built for the format, and would misread arrays that it does not describe."""
+    format, shape = weight.actual_format, weight.shape
+    if format.tiling(shape) != format:
+        raise Error(f"blocks of {format.rows} x {format.group} do not tile a quantised weight of shape {shape}")
+    for name, part in (("values", weight.values), ("zeros", weight.zeros)):
+        if part is not None and part.dtype != np.uint8:
+            raise Error(f"the {name} of a quantised weight must be uint8, not {part.dtype}")
+    for name, part in (("scales", weight.scales), ("zeros", weight.zeros)):
+        if part is not None and part.shape != format.grid(shape):
+            raise Error(f"the {name} of a quantised weight must have shape {format.grid(shape)}, not {part.shape}")
+    return format
 
 
 def needs_plain_weights(formats: Formats) -> str | None:

@@ -78,6 +78,32 @@ def test_no_expanded_stack_exists_forwards_or_backwards(format):
     assert program.memory_analysis().temp_size_in_bytes < stack.size / 4
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda w: replace(w, scales=w.scales.T), r"scales .* \(5, 6\), not \(6, 5\)"),
+        (lambda w: replace(w, zeros=np.zeros((5, 1), np.uint8)), r"zeros .* \(5, 6\), not \(5, 1\)"),
+        (lambda w: replace(w, zeros=np.zeros((5, 6), np.int32)), "zeros .* uint8, not int32"),
+        (lambda w: replace(w, values=w.values.view(np.int8)), "values .* uint8, not int8"),
+        (lambda w: replace(w, values=w.values[:19]), "do not tile"),
+    ],
+)
+def test_arrays_that_a_kernel_would_misread_are_refused(change, message):
+    weight = change(random_weight(np.random.default_rng(0), (20, 48), FORMATS[0], "float32"))
+    with pytest.raises(dsv2.Error, match=message):
+        project(np.ones((3, 48), np.float32), [weight])
+
+
+def test_a_kernel_is_chosen_for_the_arrays_that_a_weight_now_has():
+    stacks = mlp_weights(np.random.default_rng(0), FORMATS[2:3] * 3, 2)
+    stacks = [replace(stack, scales=np.float32(stack.scales), zeros=None) for stack in stacks]
+    x = np.ones((1, 48), np.float32)
+    with watch_kernels() as served:
+        project(x, [stacks[0][0]])
+        experts(x, np.zeros((1, 1), np.int32), np.ones((1, 1), np.float32), *stacks)
+    assert [set(each.signature.formats) for each in served] == [{Format("int4", 1, 6, "float32")}] * 2
+
+
 def for_arrays(target, signature, x, weights, norm, residual):
     return tuple(jnp.matmul(x, weight.T, precision="highest") for weight in weights)
 

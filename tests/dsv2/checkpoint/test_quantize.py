@@ -214,6 +214,14 @@ def test_a_save_can_be_expanded():
     np.testing.assert_equal(values(expanded), values(dsv2.load(VERSION_2, dtype="float32")))
 
 
+def test_a_model_whose_scales_were_cast_is_saved_as_it_is(tmp_path):
+    model = dsv2.load(QUANTISED / "gptq", dtype="float32")
+    cast = jax.tree.map(lambda a: a.astype(jnp.float32) if jnp.issubdtype(a.dtype, jnp.floating) else a, model)
+    assert bits(cast) != bits(model)
+    dsv2.save(cast, tmp_path)
+    np.testing.assert_equal(values(dsv2.load(tmp_path)), values(cast))
+
+
 def test_scales_that_do_not_fit_their_format_are_not_saved(tmp_path):
     model = dsv2.load(SMALL)
     stack = model.layers[0].mlp.experts.up_proj
