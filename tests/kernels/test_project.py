@@ -7,8 +7,9 @@ import pytest
 
 from dsv2_kernels import project
 from dsv2_kernels.formulas import matmul
-from dsv2_platforms import Error, use_kernels
+from dsv2_platforms import Error, assume_device, use_kernels
 from tests.kernels.float64 import assert_close, drawing, rms_norm, serve_with_cuda, silu, wide
+from tests.recorded import DEVICES
 
 
 def check(dtype, tokens, width, rows, norm=False, gated=False, residual=False, out=None):
@@ -71,6 +72,14 @@ def test_refusals(rows, options, message):
 def test_cuda(monkeypatch, tokens, width, rows, options):
     serve_with_cuda(monkeypatch, "project")
     check("bfloat16", tokens, width, rows, **options)
+
+
+@pytest.mark.parametrize(("dtype", "fused"), [("bfloat16", "true"), ("float16", "false")])
+def test_the_batch_kernel_is_given_no_float16_norm(dtype, fused):
+    x, weight, norm = (np.ones(shape, dtype) for shape in ((13, 64), (48, 64), 64))
+    with assume_device(DEVICES["H100"]):
+        traced = jax.jit(lambda: project(x, [weight], norm=norm)).trace()
+        assert f"norm = {fused}" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from dsv2_kernels.cuda import AMPERE_OR_LATER, custom_call, sms, weight_flags
 from dsv2_kernels.cuda.weights import STEP
+from dsv2_kernels.formulas import rms_norm
 from dsv2_kernels.project import cuda
 from dsv2_kernels.project.reference import Signature, example
 from dsv2_kernels.quantised import Formats, Weight
@@ -46,6 +47,8 @@ def run(
     norm: Array | None,
     residual: Array | None,
 ) -> tuple[Array, ...]:
+    if norm is not None and signature.eps is not None and signature.dtype == "float16":
+        x, norm = rms_norm(x, norm, signature.eps), None  # The kernel's weight times a small gain would underflow.
     rows, tokens = map(np.int32, choose_tile(sum(map(len, weights)), len(x), sms(target)))
     return cuda.call(target, "ProjectBatch", signature, x, weights, norm, residual, tile_rows=rows, tile_tokens=tokens)
 
