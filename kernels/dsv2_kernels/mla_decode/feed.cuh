@@ -152,6 +152,7 @@ __device__ inline Share start(const Problem& p, uint32_t buffers, Guess& guess) 
     guess.right = __all_sync(kAllLanes, true_length == early.lengths.own && true_entry == guess.entry);
     if (guess.right) return share;
     wait_for_copies();  // Or the wrong rows might land on top of the right ones.
+    __syncwarp();
   }
   wait_for_inputs();
   return Schedule<Tiling>{p, {p}}.share_of(blockIdx.y);
@@ -223,6 +224,7 @@ __device__ inline void feed(const Problem& p, Ring& ring, uint32_t buffers, int 
              [&](uint32_t stage) { copy_tile<Tiling>(p, stage, slots); });
       } else if (guess.right) {
         wait_for_copies();  // The guessed tile is empty, and something else will go in its stage.
+        __syncwarp();       // An fp8 row's chunks and a query's are dealt to different lanes.
       }
       guess.right = false;
       if (schedule.reaches(share)) prefetch_queries<Tiling>(p, share.sequence, segment.end_tile - 1 - tile);

@@ -110,4 +110,7 @@ def cuda_examples(signature: Signature) -> list[tuple[np.ndarray, ...]]:
     """Also one sequence that some or most SMs share, and more sequences than a warp looks through at a time."""
     example = partial(_example, signature, np.random.default_rng(1))
     many = example(256, *(sequence * 5 % 13 for sequence in range(69)), 65)
-    return [*examples(signature), example(4500, 1100), example(4500, 4500), many]
+    shared = [example(4500, 1100), example(4500, 4500)]
+    # On 132 SMs these reach the merge's other numbers of loads, and its second pass.
+    merged = [example(8400, 2000), example(8400, 8400), example(4000, 400, 4000)]
+    return [*examples(signature), *shared, *merged, many]
