@@ -121,7 +121,8 @@ class Buckets:
         yield from map(self.decode_shape, self.decode)
         edges = {context}
         if indexer := model.config.indexer:
-            edges |= {edge + past for edge in (indexer.topk, *(2**i for i in range(24))) for past in (0, 1)}
+            steps = (indexer.topk, *self.uncached, *(2**i for i in range(24)))
+            edges |= {edge + past for edge in steps for past in (0, 1)}
         lengths = sorted(length for length in edges if length <= context)
         for smaller, tokens in pairwise((0, *self.uncached)):
             if smaller >= context * self.prefill_rows:

@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 from dsv2.engine.scheduler import Batch, Chunk, Kind
 from dsv2.engine.shapes import Buckets
-from dsv2.model import abstract_model
+from dsv2.model import abstract_model, planning
 from dsv2.presets import PRESETS
+from dsv2_platforms import assume_device
+from tests.recorded import DEVICES
 
 MODEL = abstract_model(PRESETS["v2-lite"].with_layers(2), jnp.bfloat16)
 
@@ -44,3 +46,15 @@ def test_a_warm_up_has_the_shape_of_every_step(data, max_batch, step_tokens, con
     count = data.draw(st.integers(1, min(context - start, limits.step_tokens // requests)))
     assert shape_of(buckets, Kind.PREFILL, [count] * requests, start) in every
     assert shape_of(buckets, Kind.DECODE, [1] * data.draw(st.integers(1, limits.batch))) in every
+
+
+@pytest.mark.parametrize("mesh", [None, "tensor=4"])
+def test_a_warm_up_has_each_route_that_a_lone_prompt_takes_on_hopper(monkeypatch, mesh):
+    monkeypatch.setattr(planning, "describe", lambda device: DEVICES["H100"])
+    model = abstract_model(PRESETS["v3.2"].with_layers(2), jnp.bfloat16, mesh)
+    buckets = Buckets.choose(model, False, 1 << 40, None, 16384)
+    with assume_device(DEVICES["H100"]):
+        batches = (Batch(Kind.PREFILL, [Chunk(None, 0, count, True)], []) for count in range(128, 16385, 128))
+        taken = {buckets.shape(model, batch) for batch in batches}
+        assert len({shape.plan.route for shape in taken}) == 3
+        assert taken <= set(buckets.every_shape(model, 16384))
