@@ -17,7 +17,7 @@ from dsv2.model.capture import Recorder
 from dsv2.model.edits import Edits
 from dsv2.model.experts import MLP, MoE
 from dsv2.model.layers import Init, RMSNorm, has_foreign_module, project
-from dsv2.model.module import Module
+from dsv2.model.module import Module, has_patched_class
 from dsv2.model.packing import is_tracing
 from dsv2.model.step import TokenLayout
 from dsv2.model.tap import ROUTER_NAMES, Tap, offered
@@ -78,15 +78,19 @@ def through_layers(
 def traced_once_a_kind(layers: Iterable[DecoderLayer]) -> list[Callable[..., Output]]:
     """The layers' calls, with nothing captured. While a program is traced, stock layers that are alike share a trace.
 
-    The `jit` is new each time, so it holds nothing from before a class was patched. A user's module is called as it is,
-    since it may change its own state.
+    The `jit` is new each time, so it holds nothing from before a class was patched. It runs on a copy of the layer, so
+    one with any of a user's code or data in it is called as it is.
     """
 
     def run(layer: DecoderLayer, x: Hidden, layout: TokenLayout, pages: LayerPages, top_k: Array | None) -> Output:
         return layer(x, layout, pages, top_k, record=Recorder())
 
-    shared = jax.jit(run) if is_tracing() else run
-    return [partial(run if has_foreign_module(layer) else shared, layer) for layer in layers]
+    def is_ours(layer: DecoderLayer) -> bool:
+        only_arrays = all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(layer))
+        return only_arrays and not has_foreign_module(layer) and not has_patched_class(layer)
+
+    shared = jax.jit(run) if is_tracing() else None
+    return [partial(shared if shared and is_ours(layer) else run, layer) for layer in layers]
 
 
 def rematerialised(

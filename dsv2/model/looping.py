@@ -1,6 +1,6 @@
 """Several decode steps in one program, each on the tokens that the one before drew."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -41,19 +41,22 @@ def decode_loop(
         drawn = integers(logits.argmax(-1) if draw is None else draw(logits, cache.lengths), "draw's ids", ("batch",))
         if drawn.shape != tokens.shape:
             raise Error(f"draw must give one id for each of {len(tokens)} sequences, not {len(drawn)}")
-        drawn = jnp.where(jnp.isfinite(logits).all(-1), drawn, ENDED)
+        sound = (logits < jnp.inf).all(-1) & (logits > -jnp.inf).any(-1)  # Minus infinity only bans a token.
+        drawn = jnp.where(sound & (drawn >= 0) & (drawn < logits.shape[-1]), drawn, ENDED)
         return (drawn, cache), drawn
 
     try:
         # With a known count, a GPU's host enqueues every step at once. For `while_loop` it would wait for each.
         (_, cache), drawn = jax.lax.scan(step, (tokens, cache), length=steps)
     except TraceContextError as error:
-        raise Error(f"decode_steps cannot run a module that changes its own state, as dropout does: {error}") from None
+        raise Error(
+            "decode_steps cannot run a module or a draw that changes its own state, as dropout and nnx.Rngs do. "
+            f"A draw can take its keys from jax.random.fold_in and the positions. {error}"
+        ) from None
     return drawn.T, cache
 
 
 def _stop_tokens(ids: Any) -> Int[Array, " stops"]:
-    ids = list(ids) if isinstance(ids, set | frozenset) else ids
-    return (
-        jnp.zeros(0, jnp.int32) if isinstance(ids, list | tuple) and not ids else integers(ids, "stop_tokens", ("n",))
-    )
+    ids = list(ids) if isinstance(ids, Collection) and not hasattr(ids, "shape") else ids
+    empty = not ids if isinstance(ids, list) else getattr(ids, "shape", None) == (0,)
+    return jnp.zeros(0, jnp.int32) if empty else integers(ids, "stop_tokens", ("n",))

@@ -8,7 +8,7 @@ set. No value is remembered: nothing can go stale, and nothing is kept alive.
 from collections.abc import Callable, Iterable
 from functools import cache
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 from flax import nnx
@@ -32,6 +32,12 @@ _readers: dict[int, _Reader] = {}  # By the id of the fields' `is_data`, which t
 
 class Module(nnx.Module):
     """Its leaves, their order and their paths are those that Flax gives."""
+
+    _as_written: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._as_written = {name: value for name, value in vars(cls).items() if callable(value)}
 
     def _pytree__flatten(self) -> tuple[tuple[Any, ...], _Structure]:
         attributes = self.__dict__
@@ -67,6 +73,12 @@ def _reader(attributes: frozenset[str], is_data: Any, state: Any) -> _Reader:
     data = {name for name in own if is_data.get(name)}
     fields = _Fields((*sorted(data), *sorted(own - data)), len(data), is_data, state)
     return fields, itemgetter(*fields.names, _STATE, _IS_DATA), fields.children, len(attributes)
+
+
+def has_patched_class(model: nnx.Module) -> bool:
+    """Whether a method of one of our modules in this one has been replaced, as `nnx.capture` does for a while."""
+    classes = {type(node) for _, node in nnx.iter_graph(model) if isinstance(node, Module)}
+    return any(vars(cls).get(name) is not own for cls in classes for name, own in cls._as_written.items())
 
 
 def modules(model: nnx.Module) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from dsv2.config import Config
 from dsv2.errors import Error
 from dsv2.model.batch import Batch
-from dsv2.model.cache import PAGE_SIZE, Cache, Pages, empty_pages, row_major
+from dsv2.model.cache import PAGE_SIZE, Cache, Pages, cache_format, empty_pages, row_major
 from dsv2.model.capture import Recorder
 from dsv2.model.decoder import DecoderLayer, Hidden, rematerialised, through_layers, traced_once_a_kind
 from dsv2.model.display import model_html
@@ -30,6 +30,7 @@ from dsv2.model.packing import Packing, check_range, integers, is_tracing, known
 from dsv2.model.planning import plan_prefill, route_for
 from dsv2.model.sharding import COLUMN_PARALLEL, by_sequence, check_mesh, gathered, parse_mesh, placement, replicate
 from dsv2.model.step import DECODE, Cells, Plan, Step, TokenLayout
+from dsv2_kernels.cache_format import cache_dtype_of
 from dsv2_kernels.routing import MAX_CONTEXT_CHUNK, RouteChoice, RoutePolicy
 
 if TYPE_CHECKING:
@@ -181,7 +182,7 @@ class Model(Module):
         if len(lengths) != batch:
             raise Error(f"there are {len(lengths)} lengths for {batch} sequences of tokens")
         check_range(lengths, "lengths", 0, length)
-        _check_cache(cache, batch)
+        _check_cache(self, cache, batch)
         empty = is_tracing() and (held := known(cache.lengths)) is not None and not held.any()
         chunk = 0 if empty else min(batch * cache.capacity, max(batch * length, 4096), MAX_CONTEXT_CHUNK)
         plan = plan_prefill(
@@ -201,7 +202,7 @@ class Model(Module):
     def decode(self, tokens: ArrayLike, cache: Cache) -> tuple[Float[Array, "batch vocab"], Cache]:
         """Appends one token to each sequence, and gives the logits after it."""
         tokens = gathered(self.mesh, integers(tokens, "tokens", ("batch",)))
-        _check_cache(cache, len(tokens))
+        _check_cache(self, cache, len(tokens))
         return self._decode(tokens, jnp.ones_like(tokens, bool), cache)
 
     def decode_steps(
@@ -215,11 +216,12 @@ class Model(Module):
         """Appends `tokens` and draws the next ones, `steps` times over, without leaving the device.
 
         `draw(logits, positions)` gives an id for each sequence; by default, the likeliest. The last ones drawn are not
-        appended: pass them to the next call. A sequence ends at a stop token, at a full cache, or at logits that are
-        not finite. From then on it draws -1 and is left as it is, also in a call given that stop token or -1.
+        appended: pass them to the next call. A sequence ends at a stop token, at a full cache, at an id outside the
+        vocabulary, or at logits that are NaN, +inf or all -inf. From then on it draws -1 and is left as it is, also in
+        a call given that stop token or -1.
         """
         tokens = gathered(self.mesh, integers(tokens, "tokens", ("batch",)))
-        _check_cache(cache, len(tokens))
+        _check_cache(self, cache, len(tokens))
         check_range(tokens, "token ids", ENDED, self.config.vocab_size - 1)
         return decode_loop(self._decode, tokens, cache, steps, draw, stop_tokens)
 
@@ -310,11 +312,14 @@ def _no_lengths(batch: int, where: NamedSharding | None) -> Int[Array, " batch"]
         return jnp.asarray(np.zeros(batch, np.int32))
 
 
-def _check_cache(cache: Cache, batch: int) -> None:
+def _check_cache(model: Model, cache: Cache, batch: int) -> None:
     if not isinstance(cache, Cache):
         raise Error(f"cache must come from model.new_cache(batch, length), and is {type(cache).__name__}")
     if batch != len(cache.lengths):
         raise Error(f"the cache holds {len(cache.lengths)} sequences, but tokens has {batch}")
+    rows = cache.pages[0].latents
+    if cache_dtype_of(rows) and rows.shape[-1] != (own := cache_format(model.config, model.dtype, "fp8").stored_width):
+        raise Error(f"the cache was made for another model or dtype: its rows have {rows.shape[-1]} bytes, not {own}")
 
 
 def _append(cache: Cache, new: Int[Array, " batch"], valid: Bool[Array, " batch"], plan: Plan) -> tuple[Step, Cache]:

@@ -83,7 +83,7 @@ struct Matrix {
 
 // Unpacking is done on pairs, in 16-bit arithmetic, and takes three to four instructions for each. A code's bits are
 // moved to where, read as an `Elem`, they are its value over a power of two. The scale is raised by that power, which
-// overflows from 128 on.
+// overflows from 256 on for fp8, and from 128 on for integers in float16.
 class Unpacker {
  public:
   __device__ explicit Unpacker(Scale scale) : zero_(fma2(twice(scale.zero), powers(kLift, kLift) | 0x80008000)) {

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import dsv2
-from dsv2.model import export_step, page_bytes
+from dsv2.model import abstract_model, export_step, page_bytes
 from dsv2.presets import PRESETS
 from tests.checkpoints import expected
 from tests.kernels.float64 import through_fp8
@@ -94,6 +94,8 @@ def test_refusals(v3):
         model.new_cache(1, 8, "int4")
     with pytest.raises(dsv2.Error, match="cache_dtype must be"):
         dsv2.LLM("no/such-model", cache_dtype=np.uint8)
+    with pytest.raises(dsv2.Error, match="made for another model or dtype"):
+        model.prefill(tokens, [5, 5], abstract_model(model.config, "bfloat16").new_cache(2, 76, "fp8"))
     cache = model.new_cache(2, 76, "fp8")
     for step in (lambda m: m.decode(tokens[:, 0], cache), lambda m: m.prefill(tokens, np.array([5, 5]), cache)):
         with pytest.raises(dsv2.Error, match="no derivative passes"):

@@ -9,8 +9,8 @@ import pytest
 from flax import nnx
 
 import dsv2
-from dsv2.model import new_pages
-from dsv2.model.attention import Attention
+from dsv2.model import decoder, new_pages
+from dsv2.model.experts import MLP
 from dsv2_kernels import sample
 from dsv2_platforms.dispatch import traced_calls
 from tests.checkpoints import expected
@@ -68,6 +68,34 @@ def test_a_full_cache_an_unknown_id_and_nan_logits_end_a_sequence(model):
     assert (decode_steps(broken, GREEDY[:, 0], prefilled(model), 5, stop_tokens=NEVER)[0] == -1).all()
 
 
+@pytest.mark.parametrize(("banned", "want"), [(slice(1), GREEDY[:, 1:4].tolist()), (slice(None), [[-1] * 3] * 2)])
+def test_minus_infinity_bans_a_token_and_ends_a_sequence_only_if_none_is_left(model, banned, want):
+    class Banning(nnx.Module):
+        def __init__(self, head):
+            self.head = head
+
+        def __call__(self, x):
+            return self.head(x).at[:, banned].set(-jnp.inf)
+
+    wrapped = nnx.clone(model)
+    wrapped.lm_head = Banning(wrapped.lm_head)
+    assert decode_steps(wrapped, GREEDY[:, 0], prefilled(model), 3, stop_tokens=np.array([], int))[0].tolist() == want
+
+
+def test_a_draw_outside_the_vocabulary_ends_its_sequence(model):
+    def draw(logits, _):
+        return jnp.array([-7, logits.shape[1]])
+
+    drawn, cache = decode_steps(model, GREEDY[:, 0], prefilled(model), 3, draw)
+    assert (drawn == -1).all() and cache.lengths.tolist() == (LENGTHS + 1).tolist()
+
+
+def test_a_draw_with_state_is_refused(model):
+    rngs = nnx.Rngs(0)
+    with pytest.raises(dsv2.Error, match="fold_in"):
+        model.decode_steps([1], model.new_cache(1, 9), 2, lambda logits, _: jax.random.categorical(rngs(), logits))
+
+
 def test_the_sample_operation_draws_what_llm_draws(model):
     def draw(logits, positions):
         return sample(logits, [1.5] * 2, [40] * 2, [0.9] * 2, [[0, 7]] * 2, positions)[0]
@@ -106,8 +134,8 @@ def test_a_module_with_state_runs_in_a_step_and_is_refused_in_a_loop():
 
 
 def test_layers_that_are_alike_are_traced_once_for_each_program(model, monkeypatch):
-    calls, call = [], Attention.__call__
-    monkeypatch.setattr(Attention, "__call__", lambda *given: calls.append(1) or call(*given))
+    calls, tap = [], decoder.Tap
+    monkeypatch.setattr(decoder, "Tap", lambda *given: calls.append(1) or tap(*given))  # Each layer's call makes one.
     deep = nnx.clone(model)
     deep.layers.extend(nnx.clone(model.layers[-1]) for _ in range(3))
     cache = model.new_cache(1, 9)
@@ -115,6 +143,30 @@ def test_layers_that_are_alike_are_traced_once_for_each_program(model, monkeypat
     for programs in (1, 2):
         jax.eval_shape(lambda model, cache: model.decode(np.array([1]), cache), deep, cache)
         assert len(calls) == 2 * programs  # One dense layer, and one with experts.
+
+
+def one_step(model):
+    return model.decode(np.array([1]), model.new_cache(1, 9))[0]
+
+
+def test_flax_captures_from_every_layer_of_a_compiled_step():
+    capture = nnx.capture(one_step, nnx.Intermediate, method_outputs=nnx.Intermediate)
+    model = load("v2-lite")
+    paths = nnx.to_flat_state(jax.eval_shape(capture, model)[1]).paths
+    assert {path[1] for path in paths if path[0] == "layers"} == set(range(len(model.layers)))
+
+
+def test_a_patched_class_sees_the_models_own_modules(model, monkeypatch):
+    seen, call = [], MLP.__call__
+    monkeypatch.setattr(MLP, "__call__", lambda self, *given, **named: seen.append(self) or call(self, *given, **named))
+    jax.eval_shape(lambda: one_step(model))
+    assert seen[0] is model.layers[0].mlp
+
+
+def test_a_layer_may_hold_data_that_is_no_array():
+    model = load("v2-lite")
+    model.layers[0].notes = nnx.data("text")
+    assert jax.eval_shape(lambda: one_step(model)).shape == (1, model.config.vocab_size)
 
 
 def test_a_prefill_into_a_cache_made_in_the_same_program_attends_only_to_its_own_tokens(model):
