@@ -71,6 +71,7 @@ class Engine:
             fixed=None if cache_tokens is None else pages_for(cache_tokens),
             mesh=model.mesh,
             fp8_page_bytes=page_bytes(model.config, model.dtype, model.mesh, "fp8"),
+            token_bytes=activation_bytes(model),
         )
         # A CPU runs a small program at once, so a collective between steps could overtake a step's own and deadlock.
         self._runs_ahead = not (on_cpu and spans_hosts(model.mesh))

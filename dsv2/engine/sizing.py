@@ -29,7 +29,8 @@ class CachePlan:
     most: int  # More pages than this could never be in use at once.
     fixed: int | None
     mesh: Mesh | None = None
-    fp8_page_bytes: int | None = None  # For the advice in a refusal.
+    fp8_page_bytes: int | None = None  # For the advice in a refusal,
+    token_bytes: int | None = None  # as is the workspace of one token of a step.
 
     def fixed_at(self, pages: int) -> "CachePlan":
         return replace(self, fixed=pages)
@@ -63,6 +64,9 @@ class CachePlan:
         advice = ""
         if self.fp8_page_bytes and pages * self.fp8_page_bytes <= room:
             advice += "It would fit with --cache-dtype fp8 (cache_dtype= in Python). "
+        left = self.workspace + room - pages * self.page_bytes
+        if self.token_bytes and (step := left // self.token_bytes) >= PAGE_SIZE:
+            advice += f"It would fit with step_tokens={step} (--step-tokens for a server). "
         if (tokens := room // self.page_bytes * PAGE_SIZE) > 0:
             setting = " for --cache-tokens (cache_tokens= in Python)" if self.fixed else ""
             advice += f"As it is, {tokens:,} tokens is the most{setting}. "

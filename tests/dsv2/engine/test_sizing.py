@@ -58,6 +58,15 @@ def test_a_refusal_names_settings_that_do_fit(monkeypatch):
         size(monkeypatch, free, wanted=1001, prompt=64_001, plan=plan)
 
 
+def test_a_refusal_names_the_largest_step_that_fits(monkeypatch):
+    plan, free = replace(PLAN, workspace=16384 * 10**5, token_bytes=10**5), sizing.SPARE_BYTES + 10 * PAGE + 10**8
+    with pytest.raises(dsv2.Error, match="would fit with step_tokens=1000 "):
+        size(monkeypatch, free, wanted=10, prompt=640, plan=plan)
+    assert size(monkeypatch, free, wanted=10, prompt=640, plan=replace(plan, workspace=1000 * 10**5)) == 10
+    with pytest.raises(dsv2.Error, match=r"weights\. Choose"):
+        size(monkeypatch, free, wanted=100, prompt=6400, plan=plan)
+
+
 def test_the_need_is_that_of_one_batch_and_not_of_all_the_requests():
     few, many = ([Request([1] * 100, 641)] * n for n in (1000, 10_000))
     assert working_set(few, 16) == working_set(many, 16) == 160
