@@ -21,7 +21,7 @@ from dsv2.engine.runner import PendingStep, Runner, devices_of, job_for
 from dsv2.engine.sampler import allowed_tokens
 from dsv2.engine.scheduler import Batch, Scheduler, Sequence
 from dsv2.engine.shapes import Buckets, Shape, activation_bytes
-from dsv2.engine.sizing import CachePlan, free_memory, pages_for, working_set
+from dsv2.engine.sizing import CachePlan, free_memory, pages_for, unpacking_bytes, working_set
 from dsv2.errors import Error
 from dsv2.model import PAGE_SIZE, Model, abstract_model, page_bytes
 from dsv2_kernels.routing import Route, RoutePolicy
@@ -72,6 +72,7 @@ class Engine:
             mesh=model.mesh,
             fp8_page_bytes=page_bytes(model.config, model.dtype, model.mesh, "fp8"),
             token_bytes=activation_bytes(model),
+            unpacking=unpacking_bytes(model),
         )
         # A CPU runs a small program at once, so a collective between steps could overtake a step's own and deadlock.
         self._runs_ahead = not (on_cpu and spans_hosts(model.mesh))

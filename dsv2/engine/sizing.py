@@ -10,7 +10,8 @@ from dsv2.engine.hosts import from_every_host
 from dsv2.engine.request import Request
 from dsv2.errors import Error
 from dsv2.memory import describe_bytes, free_bytes, memory_advice
-from dsv2.model import PAGE_SIZE
+from dsv2.model import PAGE_SIZE, Model
+from dsv2_kernels.quantised import Quantised
 
 SMALLEST = 8192 // PAGE_SIZE
 SPARE_BYTES = 512 << 20  # For logits, masks, library workspaces and the allocator's gaps.
@@ -22,6 +23,13 @@ def working_set(requests: Collection[Request], max_batch: int) -> int:
     return max(*pages, sum(pages) * min(len(pages), max_batch) // len(pages))
 
 
+def unpacking_bytes(model: Model) -> int:
+    """A device's part of the largest quantised projection, often the head. For many tokens XLA unpacks it whole."""
+    weights = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Quantised))
+    largest = max((weight.size for weight in weights if isinstance(weight, Quantised) and weight.ndim == 2), default=0)
+    return largest * model.dtype.itemsize // (1 if model.mesh is None else model.mesh.shape["tensor"])
+
+
 @dataclass(frozen=True)
 class CachePlan:
     page_bytes: int
@@ -31,6 +39,11 @@ class CachePlan:
     mesh: Mesh | None = None
     fp8_page_bytes: int | None = None  # For the advice in a refusal,
     token_bytes: int | None = None  # as is the workspace of one token of a step.
+    unpacking: int = 0  # Bytes to leave for `unpacking_bytes`.
+
+    @property
+    def reserved(self) -> int:
+        return self.workspace + self.unpacking + SPARE_BYTES
 
     def fixed_at(self, pages: int) -> "CachePlan":
         return replace(self, fixed=pages)
@@ -41,7 +54,7 @@ class CachePlan:
 
     def room(self, current: int, devices: list[jax.Device]) -> int:
         """The most pages that the memory holds."""
-        return current + max(free_memory(devices, self.mesh) - self.workspace - SPARE_BYTES, 0) // self.page_bytes
+        return current + max(free_memory(devices, self.mesh) - self.reserved, 0) // self.page_bytes
 
     def size(self, current: int, wanted: int, prompt_tokens: int, devices: list[jax.Device]) -> int:
         """The pages to have for work that wants that many, and has a prompt that long. The cache never shrinks."""
@@ -50,7 +63,7 @@ class CachePlan:
         if count > current:
             needed, room = self.fixed or pages_for(prompt_tokens), self.room(current, devices)
             if needed > room:
-                free, spare = free_memory(devices, self.mesh) + current * self.page_bytes, self.workspace + SPARE_BYTES
+                free, spare = free_memory(devices, self.mesh) + current * self.page_bytes, self.reserved
                 raise Error(
                     f"A cache for {needed * PAGE_SIZE:,} tokens and a step's workspace need "
                     f"{describe_bytes(needed * self.page_bytes + spare)}, but {describe_bytes(free)} are free beside "

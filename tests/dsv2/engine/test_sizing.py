@@ -8,7 +8,11 @@ from dsv2.engine import sizing
 from dsv2.engine.request import Request
 from dsv2.engine.sizing import CachePlan, working_set
 from dsv2.model import page_bytes
+from dsv2.model.layers import Linear
+from dsv2.model.module import modules
 from dsv2.presets import PRESETS
+from tests.checkpoints import CHECKPOINTS
+from tests.engines import engine_of
 
 PAGE = page_bytes(PRESETS["v2-lite"], "bfloat16")
 PLAN = CachePlan(PAGE, workspace=2 << 30, most=256 * 2560, fixed=None)
@@ -65,6 +69,12 @@ def test_a_refusal_names_the_largest_step_that_fits(monkeypatch):
     assert size(monkeypatch, free, wanted=10, prompt=640, plan=replace(plan, workspace=1000 * 10**5)) == 10
     with pytest.raises(dsv2.Error, match=r"weights\. Choose"):
         size(monkeypatch, free, wanted=100, prompt=6400, plan=plan)
+
+
+def test_the_plan_leaves_room_to_unpack_the_largest_quantised_projection():
+    plain, rounded = (dsv2.load(CHECKPOINTS / "v2-lite", quantize=codes) for codes in (None, "int8"))
+    more = engine_of(dsv2.LLM(rounded)).plan.reserved - engine_of(dsv2.LLM(plain)).plan.reserved
+    assert more == max(module.weight[...].nbytes for module in modules(plain).values() if isinstance(module, Linear))
 
 
 def test_the_need_is_that_of_one_batch_and_not_of_all_the_requests():
