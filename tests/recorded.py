@@ -3,13 +3,24 @@
 The H100's figures were read off a card. The others are the vendors' published ones.
 """
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
+
+from jax.experimental import topologies
 
 from dsv2_platforms.devices import measure
 
 # What XLA needs to compile for an H100 that is not there.
 H100_TARGET = Path(__file__).parent / "data" / "h100_target.txt"
+
+
+def absent_h100s(count=1, memory=None):
+    """Devices that can be compiled for. With more `memory`, in bytes, they stand for H200s."""
+    target = H100_TARGET.read_text()
+    if memory:
+        target = re.sub(r"device_memory_size: \d+", f"device_memory_size: {memory}", target)
+    return topologies.get_topology_desc(platform="cuda", target_config=target, topology=f"1x1x{count}").devices
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from dsv2.memory import bytes_per_device
 from dsv2.model import Model
 from dsv2.model.cache import cache_format
 from dsv2.model.experts import MoE
-from dsv2_kernels.quantised import Quantised
+from dsv2.model.layers import whole_weights
 
 
 def _count(weights: Any) -> tuple[int, int]:
     """Parameters and bytes."""
-    whole = jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, Quantised))
+    whole = whole_weights(weights)
     return sum(weight.size for weight in whole), bytes_per_device(jax.tree.leaves(weights))
 
 

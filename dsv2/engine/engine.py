@@ -66,12 +66,12 @@ class Engine:
         limits = self.buckets.limits
         self.plan = CachePlan(
             page_bytes=page_bytes(model.config, model.dtype, model.mesh, cache_dtype),
-            workspace=limits.step_tokens * activation_bytes(model),
+            step_tokens=limits.step_tokens,
+            token_bytes=activation_bytes(model),
             most=limits.batch * pages_for(context),
             fixed=None if cache_tokens is None else pages_for(cache_tokens),
             mesh=model.mesh,
             fp8_page_bytes=page_bytes(model.config, model.dtype, model.mesh, "fp8"),
-            token_bytes=activation_bytes(model),
             unpacking=unpacking_bytes(model),
         )
         # A CPU runs a small program at once, so a collective between steps could overtake a step's own and deadlock.

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from dsv2.engine.scheduler import Batch, Chunk, Kind, Limits
 from dsv2.model import DECODE, Model, Plan, PrefillPlan, plan_prefill
+from dsv2.model.sharding import tensor_size
 
 WORKSPACE_BYTES = 2 << 30  # What the activations of a prefill step may take, if memory is not short.
 BURST = 8  # The most decode steps between one upload and the next.
@@ -152,5 +153,5 @@ def activation_bytes(model: Model) -> int:
     config = model.config
     head = 2 * (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
     split = config.num_attention_heads * head + 2 * config.intermediate_size
-    tensor = 1 if model.mesh is None else model.mesh.shape["tensor"]
+    tensor = tensor_size(model.mesh)
     return model.dtype.itemsize * (split // tensor + 2 * config.router.top_k * config.hidden_size)

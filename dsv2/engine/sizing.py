@@ -11,6 +11,8 @@ from dsv2.engine.request import Request
 from dsv2.errors import Error
 from dsv2.memory import describe_bytes, free_bytes, memory_advice
 from dsv2.model import PAGE_SIZE, Model
+from dsv2.model.layers import whole_weights
+from dsv2.model.sharding import tensor_size
 from dsv2_kernels.quantised import Quantised
 
 SMALLEST = 8192 // PAGE_SIZE
@@ -25,21 +27,25 @@ def working_set(requests: Collection[Request], max_batch: int) -> int:
 
 def unpacking_bytes(model: Model) -> int:
     """A device's part of the largest quantised projection, often the head. For many tokens XLA unpacks it whole."""
-    weights = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Quantised))
+    weights = whole_weights(model)
     largest = max((weight.size for weight in weights if isinstance(weight, Quantised) and weight.ndim == 2), default=0)
-    return largest * model.dtype.itemsize // (1 if model.mesh is None else model.mesh.shape["tensor"])
+    return largest * model.dtype.itemsize // tensor_size(model.mesh)
 
 
 @dataclass(frozen=True)
 class CachePlan:
     page_bytes: int
-    workspace: int  # Bytes to leave for a step's activations.
+    step_tokens: int
+    token_bytes: int  # Of one token's activations in a step.
     most: int  # More pages than this could never be in use at once.
     fixed: int | None
     mesh: Mesh | None = None
-    fp8_page_bytes: int | None = None  # For the advice in a refusal,
-    token_bytes: int | None = None  # as is the workspace of one token of a step.
+    fp8_page_bytes: int | None = None  # For the advice in a refusal.
     unpacking: int = 0  # Bytes to leave for `unpacking_bytes`.
+
+    @property
+    def workspace(self) -> int:
+        return self.step_tokens * self.token_bytes
 
     @property
     def reserved(self) -> int:
@@ -78,7 +84,7 @@ class CachePlan:
         if self.fp8_page_bytes and pages * self.fp8_page_bytes <= room:
             advice += "It would fit with --cache-dtype fp8 (cache_dtype= in Python). "
         left = self.workspace + room - pages * self.page_bytes
-        if self.token_bytes and (step := left // self.token_bytes) >= PAGE_SIZE:
+        if (step := left // self.token_bytes) >= PAGE_SIZE:
             advice += f"It would fit with step_tokens={step} (--step-tokens for a server). "
         if (tokens := room // self.page_bytes * PAGE_SIZE) > 0:
             setting = " for --cache-tokens (cache_tokens= in Python)" if self.fixed else ""

@@ -17,7 +17,7 @@ from dsv2.errors import Error
 from dsv2.model.module import Module
 from dsv2.model.sharding import COLUMN_PARALLEL, REPLICATED, ROW_PARALLEL, SHARDED, on_each_device, placement
 from dsv2_kernels.formulas import rms_norm
-from dsv2_kernels.quantised import unpacked
+from dsv2_kernels.quantised import Quantised, unpacked
 
 type Layer = Callable[[Array], Array]
 
@@ -51,6 +51,11 @@ def _sampler(shape: tuple[int, ...], dtype: jnp.dtype, sharding: NamedSharding |
 
 class QuantisedWeight(nnx.Variable):
     """Holds a `Quantised` in a weight's place. It is no `nnx.Param`, so `nnx.grad` and optimisers leave it alone."""
+
+
+def whole_weights(tree: Any) -> list[Any]:
+    """The tree's leaves, with each quantised weight as one in place of its arrays."""
+    return jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Quantised))
 
 
 class Linear(Module):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from dsv2.config import Config
+from dsv2.model.sharding import tensor_size
 from dsv2.model.step import PrefillPlan
 from dsv2_kernels.mla_prefill import OPERATION, Signature
 from dsv2_kernels.routing import Route, RouteChoice, RoutePolicy, choose_route
@@ -42,7 +43,7 @@ def route_for(
         choose_route,
         policy=model.route,
         device=device,
-        heads=config.num_attention_heads // (1 if mesh is None else mesh.shape["tensor"]),
+        heads=config.num_attention_heads // tensor_size(mesh),
         topk=config.indexer.topk,
         query_len=query_len,
         sequence_len=sequence_len,

@@ -71,6 +71,11 @@ def check_mesh(config: Config, mesh: Mesh) -> None:
                 raise Error(f"{axis}={mesh.shape[axis]} does not divide {name} ({size}); {axis} can be {fitting}")
 
 
+def tensor_size(mesh: Mesh | None) -> int:
+    """The number of devices over which heads, MLP widths and the vocabulary are split."""
+    return 1 if mesh is None else mesh.shape["tensor"]
+
+
 def placement(mesh: Mesh | None, spec: P = REPLICATED) -> NamedSharding | None:
     if mesh is None:
         return None

@@ -6,7 +6,6 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.experimental import topologies
 
 from dsv2_kernels import project
 from dsv2_kernels.cuda import early_start
@@ -15,16 +14,16 @@ from dsv2_platforms import assume_device, launches, trial_target, use_kernels
 from dsv2_platforms.custom_call import build
 from dsv2_platforms.devices import acting_as
 from tests.kernels.custom_calls import device_code_of, one_case_each
-from tests.recorded import DEVICES, H100_TARGET
+from tests.recorded import DEVICES, absent_h100s
 
 pytestmark = pytest.mark.compile
 H100 = DEVICES["H100"]
 
 
 def compiled(function, *arrays):
-    topology = topologies.get_topology_desc(platform="cuda", target_config=H100_TARGET.read_text(), topology="1x1x1")
+    [card] = absent_h100s()
     early_start.install()
-    sharding = jax.sharding.make_single_device_sharding(topology.devices[0])
+    sharding = jax.sharding.make_single_device_sharding(card)
     shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding), arrays)
     with assume_device(H100, build=True):
         return jax.jit(function, compiler_options={"xla_gpu_autotune_level": 0}).lower(*shapes).compile().as_text()

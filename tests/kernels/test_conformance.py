@@ -18,7 +18,7 @@ from dsv2_platforms.probe import expected_results
 from dsv2_platforms.toolchain import ptxas
 from tests.kernels.custom_calls import device_code_of
 from tests.lanes import label, made_for
-from tests.recorded import DEVICES, H100_TARGET
+from tests.recorded import DEVICES, absent_h100s
 
 MORE_CARDS = ("L4", "B200", "GB10")
 TPU_TOPOLOGIES = {"TPU v5e": "v5e:2x2", "TPU v6e": "v6e:2x2", "TPU v5p": "v5p:2x2x1"}
@@ -143,11 +143,11 @@ def test_compiles_for_a_tpu(operation, candidate, signature, target, request):
     ("operation", "candidate", "signature"), cases(DEVICES["H100"], lambda each: "ptxas" in each.requires.tools)
 )
 def test_mosaic_compiles_for_hopper(operation, candidate, signature, request):
-    topology = topologies.get_topology_desc(platform="cuda", target_config=H100_TARGET.read_text(), topology="1x1x1")
+    [card] = absent_h100s()
     if wanted := os.environ.get("DSV2_CUDA"):  # The system's toolkit must not stand in for the extra's.
         assert f"cuda{ptxas().release[0]}" == wanted and "site-packages" in ptxas().path
     with assume_device(DEVICES["H100"]):
-        assert "mosaic_gpu" in compiled_for(topology.devices[0], operation, candidate, signature)
+        assert "mosaic_gpu" in compiled_for(card, operation, candidate, signature)
     request.node.user_properties.append(label(operation, candidate, "compiled", DEVICES["H100"]))
 
 

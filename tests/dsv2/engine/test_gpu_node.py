@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import topologies
 from jax.sharding import Mesh
 
 from dsv2.checkpoint.formats import held_shapes
@@ -23,7 +22,7 @@ from dsv2.presets import PRESETS
 from dsv2_kernels.cuda import early_start
 from dsv2_kernels.quantised import Format
 from dsv2_platforms import assume_device, watch_kernels
-from tests.recorded import DEVICES, H100_TARGET
+from tests.recorded import DEVICES, absent_h100s
 
 # A program that was compiled without its devices cannot be read back from JAX's cache.
 pytestmark = [pytest.mark.compile, pytest.mark.filterwarnings("ignore:Error reading persistent compilation cache")]
@@ -32,8 +31,7 @@ CARD_BYTES, CACHE_TOKENS = 141 * 10**9, 262_144
 
 @pytest.fixture(scope="module")
 def model():
-    target = re.sub(r"device_memory_size: \d+", f"device_memory_size: {CARD_BYTES}", H100_TARGET.read_text())
-    cards = topologies.get_topology_desc(platform="cuda", target_config=target, topology="1x1x8").devices
+    cards = absent_h100s(8, CARD_BYTES)
     early_start.install()
     model = abstract_model(PRESETS["v3"], jnp.bfloat16, Mesh(np.reshape(cards, (8, 1)), ("tensor", "expert")))
     plain = weights_of(model)

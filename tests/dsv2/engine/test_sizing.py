@@ -15,7 +15,7 @@ from tests.checkpoints import CHECKPOINTS
 from tests.engines import engine_of
 
 PAGE = page_bytes(PRESETS["v2-lite"], "bfloat16")
-PLAN = CachePlan(PAGE, workspace=2 << 30, most=256 * 2560, fixed=None)
+PLAN = CachePlan(PAGE, step_tokens=1, token_bytes=2 << 30, most=256 * 2560, fixed=None)
 
 
 def size(monkeypatch, free, wanted, prompt=10, current=0, plan=PLAN):
@@ -63,10 +63,10 @@ def test_a_refusal_names_settings_that_do_fit(monkeypatch):
 
 
 def test_a_refusal_names_the_largest_step_that_fits(monkeypatch):
-    plan, free = replace(PLAN, workspace=16384 * 10**5, token_bytes=10**5), sizing.SPARE_BYTES + 10 * PAGE + 10**8
+    plan, free = replace(PLAN, step_tokens=16384, token_bytes=10**5), sizing.SPARE_BYTES + 10 * PAGE + 10**8
     with pytest.raises(dsv2.Error, match="would fit with step_tokens=1000 "):
         size(monkeypatch, free, wanted=10, prompt=640, plan=plan)
-    assert size(monkeypatch, free, wanted=10, prompt=640, plan=replace(plan, workspace=1000 * 10**5)) == 10
+    assert size(monkeypatch, free, wanted=10, prompt=640, plan=replace(plan, step_tokens=1000)) == 10
     with pytest.raises(dsv2.Error, match=r"weights\. Choose"):
         size(monkeypatch, free, wanted=100, prompt=6400, plan=plan)
 
