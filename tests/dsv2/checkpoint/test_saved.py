@@ -336,7 +336,9 @@ def test_two_processes_read_their_own_slices_and_save_together(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     commands = [[sys.executable, "-c", TWO_PROCESSES, address, rank, CHECKPOINTS / "v3", tmp_path] for rank in "01"]
-    children = [subprocess.Popen(command, env=ENVIRONMENT) for command in commands]
+    # Only the first host writes JAX's cache, and CPU hosts deadlock when just one has a program from it.
+    uncached = ENVIRONMENT | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    children = [subprocess.Popen(command, env=uncached) for command in commands]
     try:
         assert [child.wait(200) for child in children] == [0, 0]
     finally:
