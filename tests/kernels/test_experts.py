@@ -216,6 +216,7 @@ class TestGrouped:
             (1, 2, 3, 64, 64, 0),
             (70, 6, 64, 576, 384, 384),
             (300, 11, 40, 320, 192, 456),
+            (700, 6, 32, 512, 1408, 2816),  # Enough pieces for the shared MLP's to be spread among the others.
             (3000, 3, 5, 128, 64, 8),
             (500, 8, 2100, 64, 128, 128),
         ],

@@ -42,6 +42,18 @@ PATHS = {
         "= gridDim.x + (T::kStreams",
         "= 2 * gridDim.x + (T::kStreams",
     ),
+    "a shared MLP spread among the experts": (
+        "experts-cuda_wgmma",
+        "experts/grouped/wgmma.cuh",
+        "spread + ticket - before;",
+        "spread + (ticket - before) / 2;",
+    ),
+    "weights fetched while the way up runs": (
+        "experts-cuda_stream",
+        "experts/stream/matmul.cuh",
+        "index % kStages);",
+        "(index + m.settled) % kStages);",
+    ),
     "spans that go by ticket": (
         "experts-cuda_stream",
         "experts/stream/matmul.cuh",

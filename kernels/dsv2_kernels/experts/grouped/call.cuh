@@ -18,6 +18,7 @@ struct Grouped {
   Sorted sorted;
   int hidden, width, slices;
   int most_tiles, tile_units;
+  int tokens, mean_group;  // The second is of a routed expert, in rows.
 };
 
 // `launch_matmuls` takes gate, up and down from the operands, and then the shared ones if there are slices.
@@ -36,8 +37,9 @@ ffi::Error run(Queue queue, In x, In ids, In weights, ffi::RemainingArgs operand
   const Shape by_group = {dim3(slices + experts + copy.blocks()), kSortThreads};
   DSV2_TRY(queue.launch(sort_choices, by_group, choices, sorted, tile_units, copy));
   const int width = size(*active, 1), most_tiles = size(*tiles, 0);
+  const int mean_group = tokens * choices.top_k / experts;
   const void* in = kInterleaved ? spare : x.untyped_data();
-  const Grouped grouped = {in, *active, *rows, sorted, hidden, width, slices, most_tiles, tile_units};
+  const Grouped grouped = {in, *active, *rows, sorted, hidden, width, slices, most_tiles, tile_units, tokens, mean_group};
   DSV2_TRY(launch_matmuls(queue, grouped, rest, own...));
   const Combine combine = {data<float>(weights), sorted.row_of_choice, data<uint4>(rows),
                            rest.next<uint4>(add_residual), data<uint4>(out), hidden / 8, queue.readers};

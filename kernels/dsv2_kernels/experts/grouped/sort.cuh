@@ -15,6 +15,7 @@ constexpr int kSortThreads = 1024;
 struct __align__(16) Tile {
   int group;  // A routed expert, or ~slice of the shared one.
   int first_row, units;
+  int alone;  // Whether no other tile reads the same weights.
 };
 
 struct Work {
@@ -122,7 +123,7 @@ __global__ void __launch_bounds__(kSortThreads)
     const int height = units / tiles, taller = units % tiles;
     sorted.tiles[tiles_before + tile] = {expert < 0 ? ~int(blockIdx.x) : expert,
                                          first_row + (tile * height + min(tile, taller)) * kUnit,
-                                         height + (tile < taller)};
+                                         height + (tile < taller), tiles == 1};
   }
   if (thread == 0 && expert == choices.experts - 1) *sorted.work = {tiles_before + tiles, {0, 0}, 0};
 }

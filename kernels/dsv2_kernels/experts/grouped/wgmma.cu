@@ -23,6 +23,11 @@ ffi::Error launch(Queue& queue, const Grouped& g, const Matrix* routed, const Ma
   m.depth = kIsUp ? g.hidden : g.width, m.outputs = kIsUp ? g.width : g.hidden;
   m.pieces = ceil_div(m.outputs, kIsUp ? kHalf : 2 * kHalf);
   m.late_tiles = ceil_div(2 * blocks, ceil_div(g.width, kHalf));
+  // Short groups only stream their weights, and those of several tiles are bound by the tensor cores throughout.
+  const bool streams = g.mean_group < 4 * kUnit;
+  const bool spread = !kQuantised && !streams && g.mean_group <= Tall::kUnits * kUnit;
+  m.evicting_units = streams ? g.tile_units : (g.tile_units - 1) / 2;
+  m.spread_slices = spread ? g.slices : 0, m.slice_tiles = ceil_div(g.tokens, g.tile_units * kUnit);
   const Extent box = {T::kWeightRowBytes, kHalf};
   for (int half = 0; half < 2; ++half) {
     const Matrix& stack = m.routed_matrices[half] = routed[kIsUp ? half : 2];

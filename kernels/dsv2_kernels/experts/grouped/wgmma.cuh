@@ -46,7 +46,19 @@ struct Matmul {
   Matrix routed_matrices[2], shared_matrices[2];
   int outputs;  // Of a routed expert.
   int late_tiles;
+  int evicting_units;  // Weights that no other tile wants leave L2 first, up to this height. It slows taller tiles.
+  int spread_slices, slice_tiles;  // Of the shared MLP.
 };
+
+// The piece that a ticket stands for. The shared MLP is bound by the tensor cores, and can hide behind experts that are
+// bound by memory. Its pieces are then spread evenly among the early ones, with those of the same weights together.
+__device__ inline int piece_for(const Matmul& m, int ticket, int early) {
+  const int in_slice = m.slice_tiles * m.pieces, spread = m.spread_slices * in_slice;
+  if (kQuantised || !spread || spread > early || ticket >= early || early >> 16) return ticket;
+  const unsigned before = unsigned(ticket) * spread / early;
+  if ((ticket + 1u) * spread < (before + 1) * early) return spread + ticket - before;
+  return before / in_slice * in_slice + before % m.slice_tiles * m.pieces + before % in_slice / m.slice_tiles;
+}
 
 // The part of its matrices that a piece multiplies. Codes past an edge do not unpack to zero, so they are left out.
 template <Direction kDirection>
@@ -147,16 +159,16 @@ __device__ void load(const Matmul& m, int width) {
   Ring ring;
   int ticket = blockIdx.x;
   for (int round = 0; ticket < tickets; ++round) {
-    const int4 fields = __ldcg(reinterpret_cast<const int4*>(m.sorted.tiles + ticket / m.pieces));
-    const Tile tile = {fields.x, fields.y, fields.z};
-    const int column = ticket % m.pieces * (kDirection == kUp ? kHalf : 2 * kHalf);
+    const int early = tickets - m.late_tiles * m.pieces, piece = piece_for(m, ticket, early);
+    const int4 fields = __ldcg(reinterpret_cast<const int4*>(m.sorted.tiles + piece / m.pieces));
+    const Tile tile = {fields.x, fields.y, fields.z, fields.w};
+    const int column = piece % m.pieces * (kDirection == kUp ? kHalf : 2 * kHalf);
     const CUtensorMap* maps = tile.group < 0 ? m.shared : m.routed;
     const int3 corner = weights_corner<kDirection>(m, tile.group, column, 0, width);
     const int second_row = weights_corner<kDirection>(m, tile.group, column, 1, width).y;
-    // A short tile is its expert's only one, so its weights will not be wanted again.
-    const uint64_t policy = 2 * tile.units < m.tile_units ? kEvictFirst : kEvictNormal;
+    const uint64_t policy = tile.alone && tile.units <= m.evicting_units ? kEvictFirst : kEvictNormal;
 
-    const bool late = ticket >= tickets - m.late_tiles * m.pieces;
+    const bool late = ticket >= early;
     if (kDirection == kDown && round == 0) {
       // Memory would idle, if this block has to wait.
       if (thread < 2 * kMaxStages && thread / 2 * T::kColumns < m.depth) {

@@ -94,7 +94,7 @@ def run(
     ):
         results = [plan, jax.ShapeDtypeStruct((len(x), signature.top_k + slices, width), x.dtype)]
         matmul = handler(target, symbol, results, input_output_aliases={0: 0})  # It draws tickets from the plan.
-        plan, rows = matmul(*jax.tree.leaves((plan, rows, matrices)), blocks=np.int32(sms(target)))
+        plan, rows = matmul(*jax.tree.leaves((plan, rows, matrices)), blocks=np.int32(sms(target)), settled=np.int32(0))
     combine = handler(target, "StreamExpertsCombine", jax.ShapeDtypeStruct(x.shape, x.dtype))
     return combine(*jax.tree.leaves((rows, ids, weights, residual)), experts=experts)
 

@@ -1,4 +1,5 @@
 // The host's side: plan, gate and up, down, combine. Each is a call of its own, so that each starts early.
+#include "../../cuda/settled.cuh"
 #include "combine.cuh"
 #include "matmul.cuh"
 
@@ -15,10 +16,11 @@ ffi::Error plan(Queue queue, In ids, Out plan, int32_t experts) {
 
 // The plan is an operand and also a result, in one buffer. The weights are the routed ones, then the shared ones.
 template <Direction kDirection>
-ffi::Error matmul(Queue queue, In, In in, ffi::RemainingArgs weights, Out plan, Out out, int32_t blocks) {
+ffi::Error matmul(Queue queue, In, In in, ffi::RemainingArgs weights, Out plan, Out out, int blocks, int settled) {
   constexpr int kMatrices = kDirection == kUp ? 2 : 1;
   Optionals rest(weights);
   Matmul m = {{}, {}, data<Plan>(plan), size(*out, 1), data<Elem>(in), data<Elem>(out), queue.readers};
+  m.settled = kDirection == kDown && all_settled(settled, 2, weights.size());
   for (int i = 0; i < kMatrices; ++i) m.routed[i] = Matrix::next(rest);
   for (int i = 0; i < kMatrices; ++i) m.shared[i] = Matrix::next(rest, kSlices);
   const Shape shape = {dim3(blocks), Layout<kDirection>::kThreads, sizeof(Shared<kDirection>)};
@@ -32,7 +34,8 @@ ffi::Error combine(Queue queue, In rows, In ids, In weights, ffi::RemainingArgs 
   return queue.launch(combine_terms, {dim3(choices.tokens, ceil_div(kChunks, kCombineThreads)), kCombineThreads}, c);
 }
 
-#define DSV2_MATMUL_OPERANDS .Arg<In>().Arg<In>().RemainingArgs().Ret<In>().Ret<In>().Attr<int32_t>("blocks")
+#define DSV2_MATMUL_OPERANDS \
+  .Arg<In>().Arg<In>().RemainingArgs().Ret<In>().Ret<In>().Attr<int>("blocks").Attr<int>("settled")
 DSV2_HANDLER(StreamExpertsPlan, plan, .Arg<In>().Ret<In>().Attr<int32_t>("experts"));
 DSV2_HANDLER(StreamExpertsUp, matmul<kUp>, DSV2_MATMUL_OPERANDS);
 DSV2_HANDLER(StreamExpertsDown, matmul<kDown>, DSV2_MATMUL_OPERANDS);

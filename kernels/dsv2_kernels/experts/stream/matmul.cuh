@@ -20,6 +20,7 @@ struct Matmul {
   const Elem* in;
   Elem* out;
   Readers readers;
+  bool settled;  // Whether the way down may read its weights before its wait.
 };
 
 // Waits for a slot, and fills it.
@@ -254,11 +255,13 @@ __global__ void __launch_bounds__(Layout<kDirection>::kThreads, 1) stream_matmul
     fence_async_proxy();
   }
   __syncthreads();
+  // The way down starts only after this wait, so it may read the plan and fill its ring while the way up still runs.
+  if (kDirection == kUp) wait_for_inputs();
   let_next_start(m.readers);
 
   if (warp >= L::kWarps) {
     shrink_registers<kHelpingRegisters>();
-    wait_for_inputs();
+    if (warp != L::kWarps || !m.settled) wait_for_inputs();
     if (warp == L::kWarps) return keep_fetching<kDirection>(m);
     keep_summing<kDirection>(m, L::kWarps + kSummingWarps - warp);
   } else {
