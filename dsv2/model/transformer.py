@@ -213,7 +213,14 @@ class Model(Module):
         """Appends one token to each sequence, and gives the logits after it."""
         tokens = gathered(self.mesh, integers(tokens, "tokens", ("batch",)))
         _check_cache(self, cache, len(tokens))
-        return self._decode(tokens, jnp.ones_like(tokens, bool), cache)
+        running = jnp.ones_like(tokens, bool)
+        if self.mesh is not None:
+            return self._decode(tokens, running, cache)
+        # XLA would keep activations in the logits' buffer, and patch a GPU's whole graph whenever that moves, as it
+        # does at every call. This puts the buffer in use from the start.
+        blank = jnp.full((len(tokens), self.config.vocab_size), jnp.nan, jnp.float32)
+        ids, blank = jax.lax.optimization_barrier((tokens, blank))
+        return self._decode(ids, running, cache, blank)
 
     def decode_steps(
         self,
@@ -246,15 +253,18 @@ class Model(Module):
         printer.text(f"Model({self.config.model_type}, {self.dtype}, {len(self.layers)} layers)")
 
     def _decode(
-        self, tokens: Int[Array, " batch"], running: Bool[Array, " batch"], cache: Cache
+        self, tokens: Int[Array, " batch"], running: Bool[Array, " batch"], cache: Cache, blank: ArrayLike = jnp.nan
     ) -> tuple[Float[Array, "batch vocab"], Cache]:
         valid = self._known(tokens[:, None], running[:, None])
         step, cache = _append(cache, running.astype(jnp.int32), valid, DECODE)
         hidden, pages = forward(self, tokens * (valid & running), step, cache.pages)
-        return self._next_logits(hidden, step), replace(cache, pages=pages)
+        return self._next_logits(hidden, step, blank), replace(cache, pages=pages)
 
-    def _next_logits(self, last: Float[Array, "batch hidden"], step: Step) -> Float[Array, "batch vocab"]:
-        return jnp.where(step.query_lens[:, None] > 0, head(self, last), jnp.nan)
+    def _next_logits(
+        self, last: Float[Array, "batch hidden"], step: Step, blank: ArrayLike = jnp.nan
+    ) -> Float[Array, "batch vocab"]:
+        logits = head(self, last)  # A user's head may have any width.
+        return jnp.where(step.query_lens[:, None] > 0, logits, blank if jnp.shape(blank) == logits.shape else jnp.nan)
 
     def _known(self, tokens: Int[Array, "batch length"], real: Array) -> Bool[Array, " batch"]:
         """The sequences whose ids are all in the vocabulary. Another's NaN rows would spread to its neighbours."""

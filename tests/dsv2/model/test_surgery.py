@@ -215,3 +215,14 @@ def test_a_subclass_of_the_mixture_is_given_the_released_arguments():
     want = jax.jit(lambda model: model.capture(tokens, "experts"))(model)
     model.layers[1].mlp.__class__ = Passing
     jax.tree.map(np.testing.assert_array_equal, jax.jit(lambda model: model.capture(tokens, "experts"))(model), want)
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_head_of_another_width_decodes_as_it_prefills(width):
+    model = nnx.clone(load("v2-lite"))
+    model.lm_head = nnx.Linear(model.config.hidden_size, width, rngs=nnx.Rngs(0))
+    tokens, cache = np.array([3, 4]), model.new_cache(2, 64)
+    decoded = jax.eval_shape(model.decode, tokens, cache)[0]
+    assert (
+        decoded.shape == jax.eval_shape(model.prefill, tokens[:, None], np.ones(2, int), cache)[0].shape == (2, width)
+    )
