@@ -151,7 +151,10 @@ class Engine:
         if self._planner.route.force is Route.DENSE and self.model.config.indexer:
             longest = min(longest, self.model.config.indexer.topk)
         shapes = list(self.buckets.every_shape(self._planner, longest))
-        self._compile(p for job in (Job.STEP, Job.FORWARD) for shape in shapes for p in self._runner.needs(job, shape))
+        steps = [(job, shape) for job in (Job.STEP, Job.FORWARD) for shape in shapes]
+        if self._runner.surely_decodes:
+            steps += [(self._runner.programs.job_for_prompt(shape), shape) for shape in self.buckets.short_shapes()]
+        self._compile(program for step in steps for program in self._runner.needs(*step))
         self._release_if_idle()
         self._consistent = True
 
@@ -225,9 +228,11 @@ class Engine:
             self._advance(sequence, output)
 
     def _launch(self, batch: Batch, before: PendingStep) -> PendingStep:
-        if self._runner.surely_decodes:
-            batch = self.buckets.short_prefill_as_decode(batch)
         job = job_for(batch)
+        if self._runner.surely_decodes and (as_decode := self.buckets.short_prefill_as_decode(batch)):
+            batch = as_decode
+            if job is Job.STEP:
+                job = self._runner.programs.job_for_prompt(self.buckets.decode_shape(len(batch.chunks)))
         shape = self._shape_for(job, batch)
         for chunk in batch.chunks:
             if (request := chunk.sequence.request).started is None:

@@ -21,7 +21,7 @@ type Sampled = Int32[Array, "burst 2 rows"]  # Newest step first: each row's tok
 
 @cache
 def _row_dtype(table_width: int) -> np.dtype:
-    lengths = [("query_lens", "i4"), ("context_lens", "i4")]
+    lengths = [("query_lens", "i4"), ("context_lens", "i4"), ("steps", "i4")]
     sampling = [("top_k", "i4"), ("temperature", "f4"), ("top_p", "f4"), ("seeds", "u4", (2,))]
     return np.dtype([*lengths, *sampling, ("page_table", "i4", (table_width,))])
 
@@ -44,6 +44,7 @@ class Inputs(NamedTuple):
     tokens: Int32[Array, " tokens"]  # One that is still on the device is -1 - its row in the previous step.
     query_lens: Int32[Array, " rows"]  # New tokens.
     context_lens: Int32[Array, " rows"]  # Cached tokens.
+    steps: Int32[Array, " rows"]  # Of a program that loops.
     top_k: Int32[Array, " rows"]
     temperature: Float32[Array, " rows"]
     top_p: Float32[Array, " rows"]
@@ -77,7 +78,9 @@ def packed_size(shape: Shape, table_width: int) -> int:
     return shape.tokens + shape.rows * (_HEADER_WORDS + table_width + 2 * BURST)
 
 
-def pack(chunks: list[Chunk], shape: Shape, table_width: int, in_flight: Mapping[Sequence, int]) -> np.ndarray:
+def pack(
+    chunks: list[Chunk], shape: Shape, table_width: int, in_flight: Mapping[Sequence, int], steps: int
+) -> np.ndarray:
     """`in_flight` gives the row in the previous step of each sequence whose last token the host has not seen."""
     packed = np.zeros(packed_size(shape, table_width), np.int32)
     rows, ids = _rows(packed, shape, table_width, len(chunks)), []
@@ -89,6 +92,7 @@ def pack(chunks: list[Chunk], shape: Shape, table_width: int, in_flight: Mapping
     requests = [chunk.sequence.request for chunk in chunks]
     rows["query_lens"] = [chunk.count for chunk in chunks]
     rows["context_lens"] = [chunk.start for chunk in chunks]
+    rows["steps"] = steps
     rows["top_k"] = [request.sampling.top_k for request in requests]
     rows["temperature"] = [request.sampling.temperature for request in requests]
     rows["top_p"] = [request.sampling.top_p for request in requests]

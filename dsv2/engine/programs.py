@@ -5,25 +5,29 @@ decode step is too short for that. A GPU's short prefill is not, if each dispatc
 """
 
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from enum import Enum, auto
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from flax import nnx
 from jax.sharding import Mesh, Sharding
 from jax.stages import Compiled, Traced
 
 from dsv2.config import Config
 from dsv2.engine import logprobs, sampler
 from dsv2.engine.compiler import compiler_options, loaded_apart
-from dsv2.engine.inputs import Sampled
-from dsv2.engine.scheduler import BURST_REQUESTS, Kind
-from dsv2.engine.shapes import SHORT_PREFILL, Shape
+from dsv2.engine.inputs import Inputs, Sampled
+from dsv2.engine.scheduler import Kind
+from dsv2.engine.shapes import Shape
 from dsv2.engine.step import apply_layer, compute_logits, embed, sample_tokens
 from dsv2.model import Pages
 from dsv2.model.transformer import through_layers
+from dsv2_kernels.tokens import FEW
 
 GRAPH_TOKENS = 2048  # A longer prefill keeps the device busy while even a slow host launches kernels one by one.
 
@@ -32,9 +36,10 @@ type Stage = Callable[..., Any]
 
 
 class Job(Enum):
-    """What a program does. Requests with no setting but temperature, top-k and top-p need only the first."""
+    """What a program does. Requests with no setting but temperature, top-k and top-p need only the first two."""
 
     STEP = auto()  # From token ids to sampled ids.
+    PROMPT = auto()  # The same for a short prompt in a decode step's rows, launched in two parts.
     FORWARD = auto()  # From token ids to logits.
     SAMPLE = auto()  # From logits to sampled ids, with every setting.
     FILL_SLOT = auto()  # Starts a sequence's penalties.
@@ -50,21 +55,19 @@ def runs_as_one_program(shape: Shape, platform: str) -> bool:
 
 
 def runs_whole_bursts(shape: Shape, platform: str, mesh: Mesh | None) -> bool:
-    """Whether a `Job.STEP` also takes a number of steps, and loops within its CUDA graph.
+    """Whether a `Job.STEP` loops within its CUDA graph, for as many steps as its inputs say.
 
-    A small batch's step can be shorter than the time that a slow host takes to enqueue it with all its weights.
+    A step can be shorter than the time that a slow host takes to enqueue it with all its weights.
     """
-    return platform == "cuda" and mesh is None and shape.kind is Kind.DECODE and shape.rows <= BURST_REQUESTS
+    return platform == "cuda" and mesh is None and shape.kind is Kind.DECODE
 
 
 def opening_layers(config: Config, shape: Shape, platform: str, mesh: Mesh | None) -> int:
-    """The layers of a decode step that are launched apart, to keep an idle GPU busy while the host enqueues the rest.
+    """The layers of a `Job.PROMPT` that are launched apart, to keep an idle GPU busy while the host enqueues the rest.
 
-    That is for the sizes that serve short prompts, whose first token would otherwise wait for all of it.
+    With a few rows they would end too soon for that.
     """
-    if platform != "cuda" or mesh is not None or config.indexer or shape.rows > SHORT_PREFILL:
-        return 0
-    return config.num_hidden_layers // 6
+    return config.num_hidden_layers // 4 if platform == "cuda" and mesh is None and shape.rows > FEW else 0
 
 
 def runs_as_graphs(shape: Shape, platform: str, mesh: Mesh | None) -> bool:
@@ -85,6 +88,9 @@ class Programs:
         for layer in skeleton.layers:
             indices, kind = jax.tree.flatten(layer)
             self._layers.append((kinds.setdefault(kind, _flat(apply_layer, kind, mesh=mesh)), indices))
+        # The stages before and after the layers get only the other weights: each array of a call costs the host time.
+        skeleton.layers = nnx.List([])
+        self._outer_indices, self._outer_tree = jax.tree.flatten(skeleton)
         self._embeddings: dict[Shape, Stage] = {}
         self._traced: dict[Hashable, Traced] = {}
         self._compiled: dict[Traced, Compiled] = {}
@@ -93,8 +99,12 @@ class Programs:
     def shapes(self, job: Job) -> list[Shape]:
         return [shape for own, shape in self.ready if own is job]
 
-    def takes_steps(self, job: Job, shape: Shape) -> bool:
+    def loops(self, job: Job, shape: Shape) -> bool:
         return job is Job.STEP and runs_whole_bursts(shape, self._platform, self._mesh)
+
+    def job_for_prompt(self, shape: Shape) -> Job:
+        """For a short prompt of plain requests, in the rows of this decode step."""
+        return Job.PROMPT if opening_layers(self._config, shape, self._platform, self._mesh) else Job.STEP
 
     def compile(self, arguments: dict[Program, tuple[Any, ...]]) -> None:
         """Traces and lowers in this thread, where the caller's choice of kernels holds, while others compile."""
@@ -115,20 +125,32 @@ class Programs:
     ) -> tuple[Any, ...]:
         """Gives the cache, the inputs for what follows, the last stage's result, and the last hidden states."""
         first, *stages, last = chain
-        x, layout = first(weights, packed, previous)
-        x, pages = through_layers(self._bound(stages, weights), x, layout, pages)
-        return pages, *last(weights, x, packed, previous), x
+        outer = self._outer(weights)
+        x, layout = first(outer, packed, previous)
+        x, pages = through_layers(map(partial, stages, self._by_layer(weights)), x, layout, pages)
+        return pages, *last(outer, x, packed, previous), x
 
-    def _bound(self, stages: list[Stage], weights: Weights) -> list[Stage]:
-        """Each layer's stage, with its own weights."""
-        return list(map(partial, stages, ([weights[i] for i in indices] for _, indices in self._layers)))
+    def _in_two_parts(
+        self, opening: Stage, rest: Stage, count: int, weights: Weights, pages: Pages, packed: Any, previous: Sampled
+    ) -> tuple[Any, ...]:
+        outer, layers = self._outer(weights), self._by_layer(weights)
+        early, packed, x = opening((outer, list(islice(layers, count))), pages[:count], packed, previous)
+        late, *results = rest((outer, list(layers)), pages[count:], packed, previous, x)
+        return early + late, *results
+
+    def _outer(self, weights: Weights) -> Weights:
+        return [weights[i] for i in self._outer_indices]
+
+    def _by_layer(self, weights: Weights) -> Iterator[Weights]:
+        """Lazily, so that the first layer's launch does not wait for the others' lists."""
+        return ([weights[i] for i in indices] for _, indices in self._layers)
 
     def _link(self, shape: Any, stages: list[Compiled]) -> Stage:
         match stages:
             case [whole]:
                 return whole
             case [opening, rest]:
-                return partial(_in_two_parts, opening, rest, len(opening.args_info[0][1]))
+                return partial(self._in_two_parts, opening, rest, len(opening.args_info[0][1]))
         if runs_as_graphs(shape, self._platform, self._mesh):
             if shape not in self._layer_graphs:
                 self._layer_graphs[shape] = loaded_apart(stages[1:-1], *self._sharding.device_set)
@@ -137,7 +159,7 @@ class Programs:
 
     def _trace(self, job: Job, shape: Any, arguments: tuple[Any, ...]) -> list[Traced]:
         """The stages in the order in which they run."""
-        if job in (Job.STEP, Job.FORWARD):
+        if job in (Job.STEP, Job.PROMPT, Job.FORWARD):
             return self._trace_step(job, shape, arguments)
         stages: dict[Job, tuple[Stage, tuple[int, ...]]] = {
             Job.SAMPLE: (sampler.adjust_and_sample, (0, 1, 2, 3)),
@@ -148,15 +170,16 @@ class Programs:
         return [self._jit(*stages[job], graph=job is Job.SAMPLE).trace(*arguments)]
 
     def _trace_step(self, job: Job, shape: Shape, arguments: tuple[Any, ...]) -> list[Traced]:
-        first = self._embeddings.setdefault(shape, _flat(embed, self._tree, shape=shape))
-        last = _flat(sample_tokens if job is Job.STEP else compute_logits, self._tree, shape=shape)
+        first = self._embeddings.setdefault(shape, _flat(embed, self._outer_tree, shape=shape))
+        last = _flat(compute_logits if job is Job.FORWARD else sample_tokens, self._outer_tree, shape=shape)
         chain = [first, *(layer for layer, _ in self._layers), last]
         if not runs_as_one_program(shape, self._platform):
             return self._trace_chain(chain, shape, arguments)
         chain = [jax.jit(stage) for stage in chain]  # So that a kind of layer is traced once.
-        if self.takes_steps(job, shape):
-            return [self._trace_burst(chain, arguments)]
-        if job is Job.STEP and (count := opening_layers(self._config, shape, self._platform, self._mesh)):
+        if self.loops(job, shape):
+            return [self._trace_burst(chain, shape, arguments)]
+        if job is Job.PROMPT:
+            count = opening_layers(self._config, shape, self._platform, self._mesh)
             return self._trace_parts(chain, count, *arguments)
 
         def decode(*arguments: Any) -> tuple[Any, ...]:
@@ -164,14 +187,24 @@ class Programs:
 
         return [self._jit_graph(decode, arguments[1]).trace(*arguments)]
 
-    def _trace_burst(self, chain: list[Stage], arguments: tuple[Any, ...]) -> Traced:
-        def burst(weights: Weights, pages: Pages, packed: Any, previous: Sampled, steps: jax.Array) -> tuple[Any, ...]:
-            def step(_: jax.Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
-                return self._step(chain, weights, state[0], state[1], previous)[:3]
+    def _trace_burst(self, chain: list[Stage], shape: Shape, arguments: tuple[Any, ...]) -> Traced:
+        """The inputs and the result have new addresses at each launch, and XLA patches every kernel that touches them.
 
-            return jax.lax.fori_loop(0, steps, step, (pages, packed, previous))
+        It would also keep activations in them while they are unused. So the inputs are not given back, and the result
+        is in use all through the loop.
+        """
 
-        return self._jit_graph(burst, arguments[1], loop=True).trace(*arguments)
+        def burst(weights: Weights, pages: Pages, packed: Any, previous: Sampled) -> tuple[Any, ...]:
+            steps = Inputs.unpack(packed, shape).steps[0]
+
+            def step(index: jax.Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
+                pages, packed, sampled = self._step(chain, weights, *state)[:3]
+                return pages, packed, state[2].at[steps - 1 - index].set(sampled[0])
+
+            pages, _, sampled = jax.lax.fori_loop(0, steps, step, (pages, packed, previous))
+            return pages, None, sampled
+
+        return self._jit_graph(burst, arguments[1], donated=(1,), loop=True).trace(*arguments)
 
     def _trace_parts(
         self, chain: list[Stage], count: int, weights: Any, pages: Pages, packed: Any, previous: Any
@@ -179,19 +212,23 @@ class Programs:
         """The first `count` layers, and the rest, which lays out the tokens again so that only `x` passes between."""
         first, *stages, last = chain
 
-        def opening(weights: Weights, pages: Pages, packed: Any, previous: Sampled) -> tuple[Any, ...]:
-            x, layout = first(weights, packed, previous)
-            x, pages = through_layers(self._bound(stages, weights)[:count], x, layout, pages)
+        def opening(weights: Any, pages: Pages, packed: Any, previous: Sampled) -> tuple[Any, ...]:
+            outer, layers = weights
+            x, layout = first(outer, packed, previous)
+            x, pages = through_layers(map(partial, stages[:count], layers), x, layout, pages)
             return pages, packed, x
 
-        def rest(weights: Weights, pages: Pages, packed: Any, previous: Sampled, x: jax.Array) -> tuple[Any, ...]:
-            _, layout = first(weights, packed, previous)
-            x, pages = through_layers(self._bound(stages, weights)[count:], x, layout, pages)
-            return pages, *last(weights, x, packed, previous)
+        def rest(weights: Any, pages: Pages, packed: Any, previous: Sampled, x: jax.Array) -> tuple[Any, ...]:
+            outer, layers = weights
+            x, sampled = jax.lax.optimization_barrier((x, jnp.zeros_like(previous)))  # In use from here, as a burst's.
+            _, layout = first(outer, packed, previous)
+            x, pages = through_layers(map(partial, stages[count:], layers), x, layout, pages)
+            return pages, None, sampled.at[0].set(last(outer, x, packed, previous)[1][0])
 
-        traced = self._jit_graph(opening, pages[:count]).trace(weights, pages[:count], packed, previous)
+        outer, layers, early, late = self._outer(weights), list(self._by_layer(weights)), pages[:count], pages[count:]
+        traced = self._jit_graph(opening, early).trace((outer, layers[:count]), early, packed, previous)
         x = self._placed(traced.out_info[2])
-        return [traced, self._jit_graph(rest, pages[count:]).trace(weights, pages[count:], packed, previous, x)]
+        return [traced, self._jit_graph(rest, late, (1,)).trace((outer, layers[count:]), late, packed, previous, x)]
 
     def _trace_chain(self, chain: list[Stage], shape: Shape, arguments: tuple[Any, ...]) -> list[Traced]:
         order: list[Traced] = []
@@ -212,21 +249,13 @@ class Programs:
     def _placed(self, result: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(result.shape, result.dtype, sharding=self._sharding)
 
-    def _jit_graph(self, decode: Stage, pages: Pages, loop: bool = False) -> Any:
-        """For a function that takes the weights, `pages` and the packed inputs, and gives the last two and a result."""
-        return self._jit(decode, (1, 2), (formats(pages), self._sharding, self._sharding), graph=True, loop=loop)
+    def _jit_graph(self, decode: Stage, pages: Pages, donated: tuple[int, ...] = (1, 2), loop: bool = False) -> Any:
+        """For a function of the weights, `pages` and the inputs, which gives `pages`, inputs or None, and a result."""
+        return self._jit(decode, donated, (formats(pages), self._sharding, self._sharding), graph=True, loop=loop)
 
     def _jit(self, stage: Stage, donated: tuple[int, ...], results: Any = None, **how: bool) -> Any:
         options = compiler_options(self._platform, **how)
         return jax.jit(stage, donate_argnums=donated, out_shardings=results or self._sharding, compiler_options=options)
-
-
-def _in_two_parts(
-    opening: Stage, rest: Stage, count: int, weights: Weights, pages: Pages, packed: Any, previous: Sampled
-) -> tuple[Any, ...]:
-    early, packed, x = opening(weights, pages[:count], packed, previous)
-    late, *results = rest(weights, pages[count:], packed, previous, x)
-    return early + late, *results
 
 
 def _flat(stage: Stage, tree: Any, **static: Any) -> Stage:
@@ -243,4 +272,5 @@ def formats(pages: Pages) -> Any:
 
 
 def abstract(array: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.format)
+    """With the array's layout, which a random key does not have."""
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=getattr(array, "format", array.sharding))

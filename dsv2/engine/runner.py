@@ -1,6 +1,6 @@
 """The device's side of the engine: the cache's arrays, and launching compiled steps on them."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import batched
@@ -18,11 +18,13 @@ from dsv2.engine.sampler import Penalties, mask_words, pack_settings
 from dsv2.engine.scheduler import Batch, Chunk, Kind, Sequence
 from dsv2.engine.shapes import BURST, Shape
 from dsv2.engine.snapshot import Snapshot
-from dsv2.engine.step import copy_page
+from dsv2.engine.step import copy_pages
 from dsv2.model import Model, Pages, new_pages
 from dsv2.model.layers import has_foreign_module, is_stock
 from dsv2.model.sharding import placement
 from dsv2_platforms import current_choice, describe
+
+COPIES = 16  # Pages that one launch copies.
 
 
 @dataclass
@@ -33,6 +35,7 @@ class PendingStep:
     steps: int = 0
     rows: dict[Sequence, int] = field(default_factory=dict)  # Of the sequences that sample.
     sampled: Sampled | None = None
+    readback: Sampled | None = None  # The same, on its way to the host.
     top: Top | None = None
     scored: list[tuple[Sequence, int]] = field(default_factory=list)  # With a position in its prompt.
     scores: list[tuple[jax.Array, Top]] = field(default_factory=list)  # Theirs, a block of rows at a time.
@@ -46,7 +49,7 @@ class PendingStep:
 
     def read_tokens(self) -> list[tuple[list[int], list[float]]]:
         """Waits for the device, and gives each step's tokens and log-probabilities."""
-        steps = np.asarray(self.sampled)[self.steps - 1 :: -1]
+        steps = np.asarray(self.readback)[self.steps - 1 :: -1]
         return [(tokens.tolist(), bits.view(np.float32).tolist()) for tokens, bits in steps]
 
     def read_scores(self) -> Iterator[tuple[float, Top, int]]:
@@ -78,6 +81,7 @@ class Runner:
         self._snapshot: Snapshot | None = None
         self._sharding = placement(model.mesh) or jax.sharding.make_single_device_sharding(devices_of(model)[0])
         self._nothing_sampled = self._resident(np.zeros((BURST, 2, max_batch), np.int32))
+        self._to_host = copier_to_host(self._nothing_sampled)
         self._sampler_state: tuple[Penalties, Sampled] | None = None  # Made when a request first needs it.
         self._uploaded: dict[str, tuple[np.ndarray, jax.Array]] = {}  # Inputs that the device already has.
         self._following: np.ndarray | None = None
@@ -114,14 +118,14 @@ class Runner:
             pages = jax.device_put(pages, self._sharding, may_alias=True)  # Commits them where they are.
         if count != self._page_count:
             self._kept, self._table_width, self._page_count = {}, table_width, 0
-            copy = partial(copy_page, mesh=self.model.mesh)
-            self._copy_page = jax.jit(copy, donate_argnums=0, out_shardings=formats(pages))
+            copy = partial(copy_pages, mesh=self.model.mesh)
+            self._copy_pages = jax.jit(copy, donate_argnums=0, out_shardings=formats(pages))
             self._page_count = count
-        self._pages = self._copy_page(pages, np.zeros(2, np.int32))  # Compiled now, not in a later step.
+        self._pages = self._copy_pages(pages, np.zeros((COPIES, 2), np.int32))  # Compiled now, not in a later step.
 
     def needs(self, job: Job, shape: Shape, chunks: list[Chunk] | None = None) -> list[Program]:
         """The programs that a step runs for these chunks, or without them, for any."""
-        if job is Job.STEP:
+        if job is not Job.FORWARD:
             return [(job, shape)]
         sampling = [chunk.sequence.request.sampling for chunk in chunks or () if chunk.samples]
         needed = {
@@ -144,20 +148,20 @@ class Runner:
 
         A `Job.FORWARD` is one step, which `sample` has to follow. `launch_next` then goes on with its burst.
         """
-        for copy in batch.copies:
-            self._pages = self._copy_page(self._pages, np.array(copy, np.int32))
+        for copies in batched(batch.copies, COPIES):  # Repeats fill the last.
+            self._pages = self._copy_pages(self._pages, np.resize(np.array(copies, np.int32), (COPIES, 2)))
         chunks, program = batch.chunks, self.programs.ready[job, shape]
         rows = {chunk.sequence: row for row, chunk in enumerate(chunks) if chunk.samples}
-        pending = PendingStep(chunks, batch.steps if job is Job.STEP else 1, rows, shape=shape)
-        packed: Any = pack(chunks, shape, self._table_width, before.rows)
+        pending = PendingStep(chunks, 1 if job is Job.FORWARD else batch.steps, rows, shape=shape)
+        packed: Any = pack(chunks, shape, self._table_width, before.rows, pending.steps)
         previous = self._nothing_sampled if before.sampled is None else before.sampled
         expected, self._following = self._uploaded.pop("packed", None), None
-        if job is Job.STEP:
-            steps = (np.int32(batch.steps),) if self.programs.takes_steps(job, shape) else ()
-            for _ in range(0 if steps else batch.steps - 1):  # Each result leaves its address to the next.
+        if job is not Job.FORWARD:
+            launches = 1 if self.programs.loops(job, shape) else batch.steps
+            for _ in range(launches - 1):  # Each result leaves its address to the next.
                 self._pages, packed = program(self.weights, self._pages, packed, previous)[:2]
-            self._pages, _, pending.sampled = program(self.weights, self._pages, packed, previous, *steps)[:3]
-            return _start_readback(pending)
+            self._pages, _, pending.sampled = program(self.weights, self._pages, packed, previous)[:3]
+            return self._start_readback(pending)
         if batch.kind is Kind.DECODE:
             self._following = successor(packed, shape, self._table_width, len(chunks), batch.steps)
             pending.steps_left = batch.steps - 1
@@ -177,7 +181,9 @@ class Runner:
         _, packed = self._uploaded.pop("packed")
         program = self.programs.ready[Job.FORWARD, before.shape]
         self._pages, packed, logits = program(self.weights, self._pages, packed, self._nothing_sampled)[:3]
-        return replace(before, sampled=None, top=None, unsampled=(packed, logits), steps_left=before.steps_left - 1)
+        return replace(
+            before, sampled=None, readback=None, top=None, unsampled=(packed, logits), steps_left=before.steps_left - 1
+        )
 
     def sample(self, pending: PendingStep, masks: Mapping[int, np.ndarray]) -> None:
         """Enqueues the sampling of a forward pass, with the bitmasks of the rows that have one.
@@ -204,7 +210,15 @@ class Runner:
             self._uploaded["packed"] = self._following, packed
         if any(sequence.request.sampling.top_logprobs for sequence in pending.rows):
             pending.top = ready[Job.TOP, rows](logits)
-        _start_readback(pending)
+        self._start_readback(pending)
+
+    def _start_readback(self, pending: PendingStep) -> PendingStep:
+        """So that the copies to the host are done by the time that they are read."""
+        assert pending.sampled is not None
+        pending.readback = self._to_host(pending.sampled)
+        for array in pending.top or ():
+            array.copy_to_host_async()
+        return pending
 
     def _score(self, pending: PendingStep, hidden: jax.Array) -> None:
         wanted, first_row = [], 0
@@ -229,10 +243,9 @@ class Runner:
 
         weights, sampled = self._structure[1], abstract(self._nothing_sampled)
         match job:
-            case Job.STEP | Job.FORWARD:
+            case Job.STEP | Job.PROMPT | Job.FORWARD:
                 packed = array(packed_size(shape, self._table_width))
-                steps = (array(),) if self.programs.takes_steps(job, shape) else ()
-                return weights, jax.tree.map(abstract, self._pages), packed, sampled, *steps
+                return weights, jax.tree.map(abstract, self._pages), packed, sampled
             case Job.SAMPLE:
                 packed, logits = (
                     array(packed_size(Shape.decode(shape), self._table_width)),
@@ -277,12 +290,17 @@ def _surely_decodes(model: Model) -> bool:
     return not has_foreign_module(model) and is_stock(*(layer.self_attn.kv_a_layernorm for layer in model.layers))
 
 
-def _start_readback(pending: PendingStep) -> PendingStep:
-    """So that the copies to the host are done by the time that they are read."""
-    for array in (pending.sampled, *(pending.top or ())):
-        assert array is not None
+def copier_to_host(like: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    """JAX starts a copy only once the host has heard that the step is over. A program's follows the step at once."""
+    if not isinstance(like.sharding, NamedSharding) and describe(like.device).platform == "cuda":
+        pinned = like.sharding.with_memory_kind("pinned_host")
+        return jax.jit(lambda array: array, out_shardings=pinned).lower(like).compile()
+
+    def start(array: jax.Array) -> jax.Array:
         array.copy_to_host_async()
-    return pending
+        return array
+
+    return start
 
 
 def devices_of(model: Model) -> list[jax.Device]:

@@ -12,7 +12,7 @@ from itertools import islice
 from dsv2.engine.pages import Match, PagePool, Prefix
 from dsv2.engine.request import Matcher, Request
 
-BURST_REQUESTS = 8  # With more than these, a step is long enough to hide the host's work.
+BURST_REQUESTS = 8  # With more than these, a burst is too long for the next of several clients to wait for.
 BREAK_EVEN_CONTEXT = 20_480  # Attention over this many tokens takes about as long as the rest of a prefill.
 
 
@@ -74,7 +74,7 @@ class Chunk:
 class Batch:
     kind: Kind
     chunks: list[Chunk]
-    copies: list[tuple[int, int]]  # Pages to copy, from and to, in this order, before the step.
+    copies: list[tuple[int, int]]  # Pages to copy before the step, from and to. None is read after it is written.
     steps: int = 1  # A burst: this many decode steps in a row, each from the tokens that the last one sampled.
 
 
@@ -191,10 +191,12 @@ class Scheduler:
 
     def _burst(self) -> int:
         """Steps past a stop token are wasted, so bursts start short, and only when nobody waits for a slot or page."""
-        if self._waiting or len(self.running) > min(BURST_REQUESTS, self.pool.free):
+        if self._waiting or len(self.running) > self.pool.free:
+            return 1
+        if len(self.running) > BURST_REQUESTS and len({sequence.request.client for sequence in self.running}) > 1:
             return 1
         left = (sequence.max_length - sequence.length for sequence in self.running if sequence.decodes)
-        return min(self.limits.burst, self.pool.page_size, max(self._decode_streak, 1), *left)
+        return min(self.limits.burst, self.pool.page_size, self._decode_streak + 1, *left)
 
     def _decode(self, steps: int) -> list[Chunk]:
         chunks = []

@@ -87,16 +87,20 @@ class Buckets:
     def decode_shape(self, requests: int) -> Shape:
         return Shape.decode(next((size for size in self.decode if size >= requests), self.decode[-1]))
 
-    def short_prefill_as_decode(self, batch: Batch) -> Batch:
-        """A short prefill as a decode step, with a row for each token.
+    def short_shapes(self) -> list[Shape]:
+        """Those of the decode steps that serve short prefills, with repeats."""
+        return [self.decode_shape(tokens + 1) for tokens in range(self.short_prefill)]
+
+    def short_prefill_as_decode(self, batch: Batch) -> Batch | None:
+        """A short prefill as a decode step, with a row for each token. None for any other batch.
 
         The rows of one request share its pages, and a layer writes all its new rows before any of them attends.
         """
         chunks = batch.chunks
         if batch.kind is Kind.DECODE or sum(chunk.count for chunk in chunks) > self.short_prefill:
-            return batch
+            return None
         if any(chunk.scored for chunk in chunks):
-            return batch
+            return None
         rows = [
             Chunk(chunk.sequence, chunk.start + i, 1, chunk.samples and i == chunk.count - 1)
             for chunk in chunks

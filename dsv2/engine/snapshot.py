@@ -1,7 +1,7 @@
 """A quick way to know that a model has not been touched. Flattening it takes longer than a decode step."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, ValuesView
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -14,10 +14,10 @@ class Snapshot:
     """Which object each attribute and each variable of a model was. It keeps no replaced array alive."""
 
     def __init__(self, model: nnx.Module, weights: list[jax.Array]) -> None:
-        self._tables: list[dict[str, Any]] = []
+        self._tables: list[ValuesView[Any]] = []  # Views, which follow each module's attributes.
         self._variables: list[nnx.Variable] = []
         plain = self._visit(model, set())
-        self._attributes = self._attributes_now()
+        self._attributes = list(chain.from_iterable(self._tables))
         self._weights = [weakref.ref(weight) for weight in weights]
         # Weights that are kept anywhere else, such as in a list, could change unseen.
         self._values = self._values_now()
@@ -25,12 +25,12 @@ class Snapshot:
 
     def weights_if_untouched(self) -> list[jax.Array] | None:
         """None means only that the model has to be looked at."""
-        attributes, values = self._attributes_now(), self._values_now()
-        if not self._trusted or values != self._values or len(attributes) != len(self._attributes):
+        if not self._trusted or sum(map(len, self._tables)) != len(self._attributes):
+            return None
+        if not all(map(is_, chain.from_iterable(self._tables), self._attributes)) or self._values_now() != self._values:
             return None
         weights = [weight for reference in self._weights if (weight := reference()) is not None]
-        alive = len(weights) == len(self._weights)  # Or else an id may have been used again.
-        return weights if alive and all(map(is_, attributes, self._attributes)) else None
+        return weights if len(weights) == len(self._weights) else None  # Or else an id may have been used again.
 
     def same_weights(self, weights: list[jax.Array]) -> bool:
         return len(weights) == len(self._weights) and all(map(is_, weights, (ref() for ref in self._weights)))
@@ -40,9 +40,6 @@ class Snapshot:
         arrays, formats = jax.tree.flatten([variable.get_raw_value() for variable in self._variables])
         return list(map(id, arrays)), formats
 
-    def _attributes_now(self) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, self._tables)))
-
     def _visit(self, node: Any, seen: set[int]) -> bool:
         """Whether all that is below `node` is modules, variables and values that cannot change."""
         if isinstance(node, nnx.Variable):
@@ -51,6 +48,6 @@ class Snapshot:
             return isinstance(node, Hashable)
         elif id(node) not in seen:
             seen.add(id(node))
-            self._tables.append(vars(node))
+            self._tables.append(vars(node).values())
             return all(self._visit(value, seen) for value in vars(node).values())
         return True

@@ -43,15 +43,10 @@ def sample_tokens(
     """Samples. A decode step also packs the step after it, so that a burst needs nothing from the host."""
     inputs = Inputs.unpack(packed, shape)
     logits = _last_logits(model, x, inputs, shape)
-    # The next step's inputs replace this one's. Unless the old are read before sampling, XLA has to copy them.
-    following = inputs.next_decode_step(jnp.zeros(shape.rows, jnp.int32), jnp.roll(inputs.history, 1, axis=0))
-    following, temperature = jax.lax.optimization_barrier((following, inputs.temperature))
-    tokens, logprobs = sample(logits, temperature, inputs.top_k, inputs.top_p, inputs.seeds, inputs.lengths)
-    ahead = Inputs.unpack(following, Shape.decode(shape.rows))
-    history = jnp.concatenate([jnp.stack([tokens, logprobs.view(jnp.int32)])[None], ahead.history[1:]])
+    tokens, logprobs = sample(logits, inputs.temperature, inputs.top_k, inputs.top_p, inputs.seeds, inputs.lengths)
+    history = jnp.concatenate([jnp.stack([tokens, logprobs.view(jnp.int32)])[None], inputs.history[:-1]])
     sampled = jnp.pad(history, ((0, 0), (0, 0), (0, previous.shape[-1] - shape.rows)))
-    packed = jnp.concatenate([tokens, ahead.records.ravel(), history.ravel()])
-    return packed if shape.kind is Kind.DECODE else None, sampled
+    return inputs.next_decode_step(tokens, history) if shape.kind is Kind.DECODE else None, sampled
 
 
 def compute_logits(
@@ -66,6 +61,7 @@ def _last_logits(model: Model, x: Hidden, inputs: Inputs, shape: Shape) -> Float
     return head(model, x if shape.kind is Kind.DECODE else x[jnp.cumsum(inputs.query_lens) - 1])
 
 
-def copy_page(pages: Pages, source_and_target: Int32[Array, " 2"], mesh: Mesh | None) -> Pages:
-    source, target = source_and_target
-    return row_major(jax.tree.map(lambda layer: layer.at[target].set(layer[source]), pages), mesh)
+def copy_pages(pages: Pages, pairs: Int32[Array, "copies 2"], mesh: Mesh | None) -> Pages:
+    """From the first page of each pair to the second. All are read before any is written."""
+    sources, targets = pairs.T
+    return row_major(jax.tree.map(lambda layer: layer.at[targets].set(layer[sources]), pages), mesh)

@@ -250,17 +250,24 @@ def test_a_gpus_bursts_that_loop_on_the_device_give_the_same_tokens(monkeypatch)
     prompts = [ids(50), ids(7)]
     for prompt, done in zip(prompts, llm.generate(prompts, max_tokens=28, **GREEDY), strict=True):
         assert_greedy(llm.model, prompt, done)
-    assert steps == {1, 2, 3, 4, 8}
+    assert steps == {1, 2, 4, 8}
 
 
 @slow
-def test_a_gpus_decode_step_in_two_parts_gives_the_same_tokens(monkeypatch):
+def test_a_gpus_short_prompt_in_two_parts_gives_the_same_tokens(monkeypatch):
     monkeypatch.setattr(programs, "runs_as_one_program", lambda shape, platform: shape.kind is Kind.DECODE)
     monkeypatch.setattr(programs, "opening_layers", lambda config, shape, platform, mesh: 1)
-    llm = dsv2.LLM(CHECKPOINTS / "v2-lite", dtype="float32", max_batch=2)
-    assert_transformers_tokens(llm, "v2-lite")
-    ready = engine_of(llm)._runner.programs.ready
-    assert {step.func for (_, shape), step in ready.items() if shape.kind is Kind.DECODE} == {programs._in_two_parts}
+    llm = dsv2.LLM(CHECKPOINTS / "v2-lite", dtype="float32", max_batch=4, max_context=64)
+    engine_of(llm).buckets = replace(engine_of(llm).buckets, short_prefill=4)
+    llm.warm_up()
+    compiled, programs_used = llm.compile_seconds, set()
+    launch = runner.Runner.launch
+    monkeypatch.setattr(runner.Runner, "launch", lambda *given: programs_used.add(given[1]) or launch(*given))
+    for prompts in ([ids(3)], [ids(2, 1), ids(2, 2)]):
+        for prompt, done in zip(prompts, llm.generate(prompts, max_tokens=6, **GREEDY), strict=True):
+            assert_greedy(llm.model, prompt, done)
+    assert programs_used == {programs.Job.PROMPT, programs.Job.STEP}
+    assert llm.compile_seconds == compiled
 
 
 def test_the_cache_is_never_copied(llm, monkeypatch):
@@ -351,3 +358,10 @@ def test_tokens_make_no_work_for_the_garbage_collector(llm):
             if total // 100 in (0, 3) and total // 100 not in counts:
                 counts[total // 100] = len(gc.get_objects())
     assert counts[3] - counts[0] < 100
+
+
+def test_a_model_may_hold_random_keys():
+    model = nnx.clone(load("v2-lite"))
+    model.rngs = nnx.Rngs(0)
+    [done] = dsv2.LLM(model, cache_tokens=512).generate([ids(9)], max_tokens=1, **GREEDY)
+    assert_greedy(load("v2-lite"), ids(9), done)

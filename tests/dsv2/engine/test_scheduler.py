@@ -4,6 +4,7 @@ import subprocess
 import sys
 import zlib
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -43,8 +44,7 @@ class Device:
 
     def run(self, batch):
         self.batches.append(batch)
-        for source, target in batch.copies:
-            self.rows[target] = dict(self.rows[source])
+        self.rows |= {target: dict(self.rows[source]) for source, target in batch.copies}
         sampled = {}
         for step in range(batch.steps):
             writes = {}
@@ -161,7 +161,14 @@ def test_the_text_released_longest_ago_is_forgotten_first_and_from_its_end():
 
 def test_bursts_grow_and_end_with_the_answer():
     scheduler = scheduler_of([sequence([1], 31)], PagePool(9, 16), Limits(4, 100, 4, burst=8))
-    assert [batch.steps for batch in iter(scheduler.schedule, None)] == [1, 1, 2, 4, 8, 8, 6]
+    assert [batch.steps for batch in iter(scheduler.schedule, None)] == [1, 2, 4, 8, 8, 7]
+
+
+@pytest.mark.parametrize(("requests", "clients", "longest"), [(20, 1, 8), (8, 2, 8), (9, 2, 1)])
+def test_several_clients_get_bursts_only_in_a_small_batch(requests, clients, longest):
+    sequences = [sequence([1], 31, i % clients) for i in range(requests)]
+    scheduler = scheduler_of(sequences, PagePool(90, 16), Limits(20, 100, 4, burst=8))
+    assert max(batch.steps for batch in iter(scheduler.schedule, None)) == longest
 
 
 def steps_of_a_long_prompt(client):

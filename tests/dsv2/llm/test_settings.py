@@ -60,7 +60,7 @@ def test_a_request_with_a_penalty_decodes_in_bursts_and_gets_the_tokens_of_singl
     monkeypatch.setattr(Runner, "launch", lambda *given: jobs.update([given[1]]) or launch(*given))
     in_bursts = llm.generate([ids(9), ids(30)], **settings)
     assert jobs[Job.FORWARD] < 25
-    monkeypatch.setattr("dsv2.engine.scheduler.BURST_REQUESTS", 0)
+    monkeypatch.setattr("dsv2.engine.scheduler.Scheduler._burst", lambda self: 1)
     stepwise = llm.generate([ids(9), ids(30)], **settings)
     assert [done.token_ids for done in stepwise] == [done.token_ids for done in in_bursts] and jobs[Job.FORWARD] > 70
 
