@@ -264,7 +264,8 @@ class Model(Module):
         self, last: Float[Array, "batch hidden"], step: Step, blank: ArrayLike = jnp.nan
     ) -> Float[Array, "batch vocab"]:
         logits = head(self, last)  # A user's head may have any width.
-        return jnp.where(step.query_lens[:, None] > 0, logits, blank if jnp.shape(blank) == logits.shape else jnp.nan)
+        # XLA may give the result either operand's buffer. With `blank` first, it takes that one.
+        return jnp.where(step.query_lens[:, None] <= 0, blank if jnp.shape(blank) == logits.shape else jnp.nan, logits)
 
     def _known(self, tokens: Int[Array, "batch length"], real: Array) -> Bool[Array, " batch"]:
         """The sequences whose ids are all in the vocabulary. Another's NaN rows would spread to its neighbours."""

@@ -73,9 +73,10 @@ def test_a_decode_step_copies_no_cache_reads_its_weights_early_and_needs_little_
     assert not kernels_that_write_to_moving_buffers(tmp_path, last)
 
 
-def test_a_users_decode_step_keeps_no_activations_in_its_logits_buffer(model, tmp_path):
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_users_decode_step_keeps_no_activations_in_its_logits_buffer(model, batch, tmp_path):
     options = {"xla_gpu_autotune_level": 0, "xla_dump_to": str(tmp_path)}
     decode = jax.jit(dsv2.Model.decode, donate_argnames="cache", compiler_options=options)
-    cache = jax.eval_shape(lambda: model.new_cache(1, 512))
-    decode.lower(*placed((model, jax.ShapeDtypeStruct((1,), jnp.int32), cache))).compile()
+    cache = jax.eval_shape(lambda: model.new_cache(batch, 512))
+    decode.lower(*placed((model, jax.ShapeDtypeStruct((batch,), jnp.int32), cache))).compile()
     assert not kernels_that_write_to_moving_buffers(tmp_path, "decode")
