@@ -86,6 +86,11 @@ __device__ inline void arrive_expecting(Barrier& barrier, uint32_t bytes) {
   mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, &barrier.state, bytes);
 }
 
+// The same without arriving. The thread must still have an arrival to make in this phase.
+__device__ inline void expect_bytes(Barrier& barrier, uint32_t bytes) {
+  asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
+}
+
 // `cluster_arrive` for a block that has only initialised barriers. It is much quicker, since it publishes nothing else.
 __device__ inline void announce_barriers() {
   cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);

@@ -136,6 +136,6 @@ MMA = Kernel(
     block_heads=16,
     tile_rows=32,
     stages=range(2, 4),
-    spare_bytes=8320,
+    spare_bytes=9472,
     reads_fp8=True,
 )

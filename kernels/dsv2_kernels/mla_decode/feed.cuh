@@ -102,6 +102,24 @@ __device__ inline void copy_fp8_tile(const Problem& p, uint32_t stage, int own_s
   }
 }
 
+// On Hopper, rows of fp8 that lie together are one bulk copy, which counts on `full`. False for any other tile.
+template <class Tiling>
+__device__ inline bool copy_in_bulk(const Problem& p, uint32_t stage, int own_slot, Barrier& full) {
+#ifdef DSV2_SM90
+  if constexpr (kTradesRegisters) {
+    const int slot = __shfl_sync(kAllLanes, own_slot, 0);
+    if (!__all_sync(kAllLanes, slot >= 0 && own_slot == slot + lane_index())) return false;
+    if (threadIdx.x % kProducers == 0) {
+      fence_async_proxy();
+      expect_bytes(full, Tiling::kStageBytes);
+      load_bytes(stage, p.pages + uint64_t{unsigned(slot)} * Tiling::kRowBytes, Tiling::kStageBytes, full, kEvictFirst);
+    }
+    return true;
+  }
+#endif
+  return false;
+}
+
 // Lane i of every warp holds the slots of rows i and 32 + i.
 template <class Tiling>
 __device__ inline void copy_tile(const Problem& p, uint32_t stage, const int* slots) {
@@ -220,8 +238,9 @@ __device__ inline void feed(const Problem& p, Ring& ring, uint32_t buffers, int 
         seen[word] = __ballot_sync(kAllLanes, slots[word] >= 0);
       }
       if (seen[0] | seen[1]) {
-        send({Message::kRows, {{seen[0], seen[1]}}}, guess.right,
-             [&](uint32_t stage) { copy_tile<Tiling>(p, stage, slots); });
+        send({Message::kRows, {{seen[0], seen[1]}}}, guess.right, [&](uint32_t stage) {
+          if (!copy_in_bulk<Tiling>(p, stage, slots[0], ring.full[cursor.stage])) copy_tile<Tiling>(p, stage, slots);
+        });
       } else if (guess.right) {
         wait_for_copies();  // The guessed tile is empty, and something else will go in its stage.
         __syncwarp();       // An fp8 row's chunks and a query's are dealt to different lanes.

@@ -1,16 +1,15 @@
 // Absorbed attention for 16 heads a block, with mma.sync: bound by bandwidth, or by latency for one short sequence.
 //
 // A tile is 32 cache rows. Four warps each multiply a quarter of the rows' width by the queries, which they keep in
-// registers, and add up their scores through shared memory. All four then run the same softmax, and each accumulates a
-// quarter of the output's columns. So every cache value is read from shared memory once as a key and once as a value.
+// registers, and share out the softmax through shared memory. Each then accumulates a quarter of the output's columns.
+// So every cache value is read from shared memory once as a key and once as a value.
 //
 // Unpacking an fp8 tile would take one such block longer than its bytes take to arrive. So two blocks then share an SM,
 // and each fills the other's waits.
 
 #include "../cuda/wgmma.cuh"
 #include "launch.cuh"
-#include "rows.cuh"
-#include "softmax.cuh"
+#include "split_softmax.cuh"
 
 namespace dsv2::mla {
 
@@ -27,7 +26,7 @@ struct Narrow {
 };
 
 struct alignas(128) NarrowShared {
-  float4 scores[4][4][32];  // [warp][8 cache rows][lane]
+  Exchange exchange;
   Ring ring;
 };
 static_assert(sizeof(NarrowShared) == PYTHON_SPARE_BYTES);
@@ -76,12 +75,11 @@ template <class Tiling>
 __device__ void consume(const Problem& p, NarrowShared& shared, const char* buffers, int warp) {
   using Rows = std::conditional_t<kFp8Cache, Fp8Rows<Tiling>, PlainRows<Tiling>>;
   constexpr int kColumns = Tiling::kLatent / 4;  // Of the output, for each warp.
-  const int lane = lane_index(), first_head = blockIdx.x * Tiling::kHeads;
+  const int first_head = blockIdx.x * Tiling::kHeads;
 
-  const float doubling = __frcp_rn(p.scale);
   Rows rows{warp};
   float o[kColumns / 2];
-  Softmax softmax;
+  SplitSoftmax<Rows> softmax(shared.exchange, warp);
   for (Cursor cursor;; cursor.advance(p.stages)) {
     shared.ring.full[cursor.stage].wait(cursor.parity);
     const Message message = shared.ring.message[cursor.stage];
@@ -93,37 +91,21 @@ __device__ void consume(const Problem& p, NarrowShared& shared, const char* buff
         shared.ring.empty[cursor.stage].arrive();
       }
       if (message.finished.sequence >= 0) {
-        float2 inverse = softmax.finish(p, message.finished, first_head, warp == 0);
+        float2 inverse = softmax.finish(p, message.finished, first_head);
         inverse.x *= Rows::kOutputFactor, inverse.y *= Rows::kOutputFactor;
         store<Rows::kFourInARow>(p, message.finished, first_head, warp * kColumns, o, inverse);
       }
       if (message.kind == Message::kEnd) return;
-      softmax = {};
+      softmax.restart();
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i) o[i] = 0;
       continue;
     }
 
     float s[16] = {};
-    rows.score(stage, doubling, s);
-    // A branch after the exchange would keep ptxas from unpacking values during it.
-    if (kFp8Cache && ~message.seen.x) Softmax::hide_unseen(s, message.seen);
-    sync_scorers();  // The last tile's scores have been read.
-#pragma unroll
-    for (int i = 0; i < 4; ++i) shared.scores[warp][i][lane] = {s[4 * i], s[4 * i + 1], s[4 * i + 2], s[4 * i + 3]};
-    rows.take_values(stage);
-    sync_scorers();
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {  // Every warp adds the same two pairs, and so gets the same bits.
-      const float4 b = shared.scores[warp ^ 1][i][lane];
-      const float4 c = shared.scores[warp ^ 2][i][lane], d = shared.scores[warp ^ 3][i][lane];
-      s[4 * i] = (s[4 * i] + b.x) + (c.x + d.x), s[4 * i + 1] = (s[4 * i + 1] + b.y) + (c.y + d.y);
-      s[4 * i + 2] = (s[4 * i + 2] + b.z) + (c.z + d.z), s[4 * i + 3] = (s[4 * i + 3] + b.w) + (c.w + d.w);
-    }
-
     uint32_t weights[2][4];
-    const auto keep = [&](int step, const uint32_t (&w)[4]) { memcpy(weights[step], w, sizeof(w)); };
-    shrink(o, softmax.add(s, kFp8Cache ? uint2{~0u, ~0u} : message.seen, p.scale, keep, rows.weights()));
+    rows.score(stage, s);
+    shrink(o, softmax.weigh(s, stage, message.seen.x, p.scale, weights));
     rows.add_values(stage, weights, o);
     shared.ring.empty[cursor.stage].arrive();
   }

@@ -2,8 +2,8 @@
 //
 //   take_queries  keeps the warp's share of 16 heads' queries in registers
 //   score         multiplies them by its share of the rows' width
-//   take_values   may unpack values ahead, while the warps exchange their scores
-//   weights       tells the softmax in what form the tile's weights are wanted
+//   scale_of      gives a row's scale, which its weight must include and the softmax's sum must not
+//   pack_weights  rounds two weights to the values' type
 //   add_values    adds its quarter of the weighted latents to the output
 #pragma once
 
@@ -11,12 +11,15 @@
 
 namespace dsv2::mla {
 
+struct RowScale {
+  float logarithm, inverse;
+};
+
 template <class Tiling>
 struct PlainRows {
   static constexpr int kKeySteps = Tiling::kWidth / 64, kValueSteps = Tiling::kLatent / 64;  // Of 16 columns.
   static constexpr bool kFourInARow = false;
   static constexpr float kOutputFactor = 1;
-  using Weights = PlainWeights;
 
   const int warp;
   uint32_t q[kKeySteps][4];
@@ -29,7 +32,7 @@ struct PlainRows {
     for (int step = 0; step < kKeySteps; ++step) load_matrices(q[step], first + step * 16 * 128);
   }
 
-  __device__ void score(const char* stage, float, float (&s)[16]) const {
+  __device__ void score(const char* stage, float (&s)[16]) const {
     const int lane = lane_index();
     const uint32_t first = shared_address(stage) + chunk_offset<32>(lane % 8 + lane / 16 * 8, 2 * warp + lane / 8 % 2);
 #pragma unroll
@@ -44,8 +47,8 @@ struct PlainRows {
     }
   }
 
-  __device__ void take_values(const char*) {}
-  __device__ Weights weights() const { return {}; }
+  __device__ static RowScale scale_of(const char*, int) { return {0, 1}; }
+  __device__ static uint32_t pack_weights(float low, float high) { return pack(low, high); }
 
   __device__ void add_values(const char* stage, const uint32_t (&weights)[2][4], float (&o)[8 * kValueSteps]) const {
     const int lane = lane_index();
@@ -74,24 +77,13 @@ template <class Tiling>
 struct Fp8Rows {
   static constexpr int kLatent = Tiling::kLatent, kRope = Tiling::kWidth - kLatent, kPitch = Tiling::kRowBytes;
   static constexpr int kValueSteps = kLatent / 64, kRopeSteps = kRope / 64;
-  static constexpr int kHeldSteps = kTradesRegisters ? kValueSteps / 2 : 0;  // Of the values, unpacked ahead.
   static constexpr bool kFourInARow = true;
   static constexpr float kOutputFactor = kCodeShrink;
   static_assert(kPitch / 16 % 2 == 1);
 
-  // A weight includes its row's scale, which the softmax's sum must not.
-  struct Weights {
-    static constexpr bool kScaled = true;
-    float inverse_scales[8];  // Of this lane's two rows in each eight.
-
-    __device__ static uint32_t pack(float low, float high) { return pack_float16(low, high); }
-  };
-
   const int warp;
   uint32_t q[kValueSteps][4], q_rope[kRopeSteps][4];
   float score_factor;
-  Weights row_weights;
-  uint2 values[kValueSteps][4];  // The even and the odd columns of each eight rows.
 
   __device__ void take_queries(const char* stage) {
     const int lane = lane_index();
@@ -136,8 +128,11 @@ struct Fp8Rows {
     return shared_address(stage) + lane_index() * kPitch + 16 * (warp * kValueSteps + step);
   }
 
-  // `doubling` is the score that doubles a weight. Each of the four warps adds a quarter of the scales' logarithms.
-  __device__ void score(const char* stage, float doubling, float (&s)[16]) {
+  __device__ static int scale_bits(const char* stage, int row) {
+    return *reinterpret_cast<const int*>(stage + row * kPitch + fp8_scale_offset(kLatent, kRope));
+  }
+
+  __device__ void score(const char* stage, float (&s)[16]) const {
     const int lane = lane_index();
 #pragma unroll
     for (int step = 0; step < kValueSteps; ++step) {
@@ -146,16 +141,11 @@ struct Fp8Rows {
 #pragma unroll
       for (int i = 0; i < 4; ++i) mma_float16(s + 4 * i, q[step], widen_codes<false>(codes[i]));
     }
-    const char* scales = stage + lane % 4 * 2 * kPitch + fp8_scale_offset(kLatent, kRope);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int bits = *reinterpret_cast<const int*>(scales + (i / 2 * 8 + i % 2) * kPitch);
-      const float factor = __int_as_float(bits) * score_factor;
-      // A power of two's bits, as a number, are its biased exponent times 2^23.
-      const float logarithm = fmaf(float(bits), 0x1p-25f * doubling, -127.f / 4 * doubling);
+      const float factor = __int_as_float(scale_bits(stage, i / 2 * 8 + lane % 4 * 2 + i % 2)) * score_factor;
       float* own = s + i / 2 * 4 + i % 2;
-      own[0] = fmaf(own[0], factor, logarithm), own[2] = fmaf(own[2], factor, logarithm);
-      row_weights.inverse_scales[i] = inverse_of_power(bits);
+      own[0] *= factor, own[2] *= factor;
     }
     const uint32_t rope = shared_address(stage) + (lane % 8 + lane / 16 * 8) * kPitch + kLatent + lane / 8 % 2 * 16;
 #pragma unroll
@@ -170,27 +160,23 @@ struct Fp8Rows {
     }
   }
 
-  __device__ void unpack_values(const char* stage, int step) {
-    uint32_t codes[4];
-    load_matrices_transposed(codes, codes_address(stage, step));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) values[step][i] = widen_codes<true>(codes[i]);
+  // A power of two's bits, as a number, are its biased exponent times 2^23.
+  __device__ static RowScale scale_of(const char* stage, int row) {
+    const int bits = scale_bits(stage, row);
+    return {fmaf(float(bits), 0x1p-23f, -127), inverse_of_power(bits)};
   }
 
-  __device__ void take_values(const char* stage) {
-#pragma unroll
-    for (int step = 0; step < kHeldSteps; ++step) unpack_values(stage, step);
-  }
+  __device__ static uint32_t pack_weights(float low, float high) { return pack_float16(low, high); }
 
-  __device__ const Weights& weights() const { return row_weights; }
-
-  __device__ void add_values(const char* stage, const uint32_t (&weights)[2][4], float (&o)[8 * kValueSteps]) {
+  __device__ void add_values(const char* stage, const uint32_t (&weights)[2][4], float (&o)[8 * kValueSteps]) const {
 #pragma unroll
     for (int step = 0; step < kValueSteps; ++step) {
-      if (step >= kHeldSteps) unpack_values(stage, step);
+      uint32_t codes[4];
+      load_matrices_transposed(codes, codes_address(stage, step));
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const uint2 upper = values[step][2 * half], lower = values[step][2 * half + 1];
+        // The even and the odd columns of eight rows each.
+        const uint2 upper = widen_codes<true>(codes[2 * half]), lower = widen_codes<true>(codes[2 * half + 1]);
         mma_float16(o + 8 * step, weights[half], {upper.x, lower.x});
         mma_float16(o + 8 * step + 4, weights[half], {upper.y, lower.y});
       }

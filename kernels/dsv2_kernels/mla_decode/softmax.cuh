@@ -14,15 +14,8 @@ __device__ inline bool sync_scorers_and(bool condition) { return sync_warpgroup_
 
 __device__ constexpr int half_of(int element) { return element / 2 % 2; }
 
-// How weights meet the values. The fp8 cache has another way (rows.cuh).
-struct PlainWeights {
-  static constexpr bool kScaled = false;
-
-  __device__ static uint32_t pack(float low, float high) { return dsv2::pack(low, high); }
-};
-
-// Weights are relative to `peak`, which need not be the largest score: it moves only when they grow too large. So most
-// tiles need neither their maximum nor a rescaling of the output.
+// For a warp that holds whole scores. Weights are relative to `peak`, which need not be the largest score: it moves
+// only when they grow too large. So most tiles need neither their maximum nor a rescaling of the output.
 struct Softmax {
   static constexpr float kLargestSum = 1 << 12;
 
@@ -31,13 +24,13 @@ struct Softmax {
 
   // Gives `emit` the weights of each step of 16 cache rows, as a left operand; a later call for a step overrides an
   // earlier one. Returns the factors by which the output so far must shrink.
-  template <int kCount, class Emit, class Weights = PlainWeights>
-  __device__ float2 add(float (&s)[kCount], uint2 seen, float scale, Emit emit, const Weights& kind = {}) {
-    if (~(kCount > 16 ? seen.x & seen.y : seen.x)) hide_unseen(s, seen);
+  template <int kCount, class Emit>
+  __device__ float2 add(float (&s)[kCount], uint2 seen, float scale, Emit emit) {
+    if (~(seen.x & seen.y)) hide_unseen(s, seen);
     float2 decay{1, 1};
     for (bool move = __any_sync(kAllLanes, peak[0] == -INFINITY);; move = true) {
       if (move) decay = move_peak(s, scale);
-      float added[2] = {0, 0}, unscaled[2] = {0, 0};
+      float added[2] = {0, 0};
 #pragma unroll
       for (int step = 0; step < kCount / 8; ++step) {
         uint32_t weights[4];
@@ -46,17 +39,12 @@ struct Softmax {
           const float even = fast_exp2(fmaf(s[8 * step + 2 * i], scale, -peak[i % 2]));
           const float odd = fast_exp2(fmaf(s[8 * step + 2 * i + 1], scale, -peak[i % 2]));
           added[i % 2] += even + odd;
-          weights[i] = Weights::pack(even, odd);
-          if constexpr (Weights::kScaled) {
-            const float* inverse = kind.inverse_scales + 4 * step + i / 2 * 2;
-            unscaled[i % 2] = fmaf(even, inverse[0], fmaf(odd, inverse[1], unscaled[i % 2]));
-          }
+          weights[i] = pack(even, odd);
         }
         emit(step, weights);
       }
       if (move || !__any_sync(kAllLanes, fmaxf(added[0], added[1]) > kLargestSum)) {
-        const float* more = Weights::kScaled ? unscaled : added;
-        sum[0] = sum[0] * decay.x + more[0], sum[1] = sum[1] * decay.y + more[1];
+        sum[0] = sum[0] * decay.x + added[0], sum[1] = sum[1] * decay.y + added[1];
         return decay;
       }
     }
@@ -86,15 +74,15 @@ struct Softmax {
     return {decay[0], decay[1]};
   }
 
-  // Gives the factors that normalise the output (0 if no row was seen), and records a part's log-sum-exp if asked.
-  __device__ float2 finish(const Problem& p, Destination to, int first_head, bool record) const {
+  // Gives the factors that normalise the output (0 if no row was seen), and records a part's log-sum-exp.
+  __device__ float2 finish(const Problem& p, Destination to, int first_head) const {
     float inverse[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float total = warp_sum<4>(sum[half]);
       inverse[half] = reciprocal_or_zero(total);
       const int head = first_head + lane_index() / 4 + 8 * half;
-      if (record && to.part != kWhole && head < p.heads && threadIdx.x % 4 == 0) {
+      if (to.part != kWhole && head < p.heads && threadIdx.x % 4 == 0) {
         p.part_lse[to.part * p.heads + head] = peak[half] + __log2f(total);
       }
     }

@@ -153,7 +153,7 @@ __device__ void score(const Problem& p, WideShared& shared, int warp) {
   shared.ring.full[0].wait(0);
   while (true) {
     const Message boundary = shared.ring.message[cursor.stage];
-    const float2 inverse = softmax.finish(p, boundary.finished, first_head, true);
+    const float2 inverse = softmax.finish(p, boundary.finished, first_head);
     shared.factors[cursor.stage][threadIdx.x % 128 / 4] = inverse;
     uint32_t q[kHeldSteps][4];
     take_queries(shared, cursor.stage, q);  // After the last segment these are stale rows, and go unused.
