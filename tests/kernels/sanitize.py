@@ -23,12 +23,12 @@ SIGNATURES = {
     "mla_prefill": (0, 2, 8),
     "mla_prepare": (3,),
     "mla_attend": (2,),
-    "mla_decode": (2,),
+    "mla_decode": (2, 5),
     "sparse_mla": (1,),
     "index_topk": (1,),
     "project": (0, 11, 12),
     "experts": (3, 4, 9, 10, 11),
-    "choose_experts": (6,),
+    "choose_experts": (1, 6),
 }
 
 

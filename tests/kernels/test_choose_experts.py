@@ -60,11 +60,11 @@ def test_bfloat16_routes_the_tokens_that_it_returns():
     check("v2-lite", "bfloat16", 200, 24)
 
 
-def check_nan(dtype, router="v3"):
+def check_nan(dtype, router="v3", tokens=3):
     draw, (experts, rule) = drawing(dtype), ROUTERS[router]
-    x, weight = draw(3, 128), draw(experts, 128, scale=0.1)
+    x, weight = draw(tokens, 128), draw(experts, 128, scale=0.1)
     route = jax.jit(partial(choose_experts, bias=None, rule=rule))
-    spoilt = np.asarray(route(np.where([[0], [1], [0]], np.nan, x).astype(x.dtype), weight)[1])
+    spoilt = np.asarray(route(np.where(np.arange(tokens)[:, None] % 2, np.nan, x).astype(x.dtype), weight)[1])
     np.testing.assert_array_equal(spoilt[::2], route(x, weight)[1][::2])
     assert ((spoilt >= 0) & (spoilt < experts)).all()
 
@@ -100,6 +100,10 @@ def test_refusals(rule, bias, message):
         ("awkward", 256, 576, {}),
         ("awkward", 4, 32, {"spread": 0}),
         ("v3", 300, 160, {}),
+        ("v2-lite", 259, 2048, {}),
+        ("glm-4.7-flash", 272, 2016, {"extras": False}),
+        ("awkward, in one group", 300, 288, {}),
+        ("awkward, in one group", 257, 32, {"spread": 0}),
     ],
 )
 def test_cuda(monkeypatch, router, tokens, width, options):
@@ -111,6 +115,7 @@ def test_cuda(monkeypatch, router, tokens, width, options):
 def test_cuda_with_a_nan_token(monkeypatch):
     serve_with_cuda(monkeypatch, "choose_experts")
     check_nan("bfloat16")
+    check_nan("bfloat16", "v2-lite", 300)
 
 
 @pytest.fixture

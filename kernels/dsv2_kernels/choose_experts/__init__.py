@@ -26,6 +26,7 @@ OPERATION = Operation[Signature](
         _published(576, 3, RouterRule(3, scale=3.0), FEW),  # The default model
         Signature("float16", "float16", 2048, 64, RouterRule(6), False, 1e-6, True, FEW),
         _published(2048, 64, RouterRule(4, "sigmoid", renormalise=True, scale=1.8), MANY),  # GLM-4.7-Flash
+        _published(7168, 256, RouterRule(8, "sigmoid", 8, 4, True, 2.5), None),
     ),
     candidates=(resident.CANDIDATE, cuda.CANDIDATE, xla.CANDIDATE),
 )

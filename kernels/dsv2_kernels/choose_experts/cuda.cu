@@ -2,30 +2,18 @@
 // to one cluster of blocks. Each block norms them for itself and computes the logits of every so many tiles of 16
 // experts (skinny.cuh), which it stores in the first block's shared memory. There a warp picks for each token.
 // One block alone would take microseconds to read the router. So where there are no clusters, the logits go through
-// global memory to a second launch, which picks. With more tokens, that launch alone is ours.
+// global memory to a second launch, which picks. With more tokens, that launch alone is ours, unless the router is
+// small (prompt.cuh).
 #include <cuda_pipeline_primitives.h>
 
 #include "../cuda/skinny.cuh"
-#include "top.cuh"
+#include "prompt.cuh"
 
 namespace dsv2 {
 
 constexpr int kWarps = kTileTokens, kSteps = 4, kMostBlocks = 8, kMostPerLane = 12;
 constexpr int kPadding = 32;  // Between rows in shared memory, so that neighbouring tokens lie in other banks.
 static_assert(32 * kMostPerLane == PYTHON_MOST_EXPERTS && kPadding == PYTHON_PADDING);
-
-struct Routing {
-  const Elem *x, *weight, *norm;
-  const float* bias;
-  const uint8_t* live;
-  Elem* normed;
-  int* ids;
-  float *weights, *logits;  // The logits are null where there are clusters.
-  int tokens, width, block_tokens;
-  float eps;
-  Rule rule;
-  Readers readers;
-};
 
 // Leaves the normed tokens in `rows`, and the norm's weight after them. Fewer tokens get more warps each. `meanwhile`
 // starts copies that the norm does not wait for.
@@ -65,28 +53,6 @@ __device__ void stage_tokens(const Routing& p, const Elem* x, int tokens, Elem* 
   }
   __syncthreads();
 }
-
-// What a warp needs, besides the logits, to pick for one token. It can be read while they are computed.
-template <int kPerLane, bool kGroups>
-struct Picker {
-  uint8_t live;
-  float bias[kPerLane];
-
-  __device__ Picker(const Routing& p, int token, bool picks) : live(picks && p.live ? p.live[token] : 1) {
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      bias[i] = picks && p.bias ? p.bias[min(32 * i + lane_index(), p.rule.experts - 1)] : 0;
-    }
-  }
-
-  __device__ void store(const Routing& p, int token, float* logits) {
-    const Pick mine = pick<kPerLane, kGroups>(p.rule, logits, bias);
-    if (lane_index() < p.rule.top_k) {
-      p.ids[token * p.rule.top_k + lane_index()] = live ? mine.id : -1;
-      p.weights[token * p.rule.top_k + lane_index()] = mine.weight;
-    }
-  }
-};
 
 // One warp a block, for one token.
 template <int kPerLane, bool kGroups>
@@ -210,6 +176,10 @@ ffi::Error run(Queue queue, AnyBuffer x, AnyBuffer weight, ffi::RemainingArgs op
                   eps,
                   {experts, size(*ids, 1), groups, top_groups, sigmoid, renormalise, scale},
                   queue.readers};
+  if (block_tokens == prompt::kTokens) {
+    const Shape shape{dim3(ceil_div(tokens, block_tokens)), prompt::kThreads, sizeof(prompt::Shared)};
+    return queue.launch(prompt::choose_experts, shape, p);
+  }
   return is_small(p.rule) ? launch<2, false>(queue, p) : launch<kMostPerLane, true>(queue, p);
 }
 

@@ -1,4 +1,4 @@
-"""`choose_experts` in CUDA; cuda.cu has the tiling."""
+"""`choose_experts` in CUDA; cuda.cu and prompt.cuh have the tilings."""
 
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,8 @@ MOST_EXPERTS = 384
 LANES = 32  # A warp holds one choice, or one group, in each lane.
 PADDING = 32  # Values between rows in shared memory.
 OTHER_BYTES = 50 * 1024  # Of shared memory: chunks of the router, logits and partial sums.
+SMALL_EXPERTS, SMALL_WIDTH = 64, 2048  # The largest router that prompt.cuh serves.
+PROMPT_TOKENS, PROMPT_BYTES = 16, 73 * 1024  # Of one of its blocks.
 
 
 def accepts(signature: Signature) -> str | None:
@@ -39,8 +41,15 @@ def accepts(signature: Signature) -> str | None:
     return None
 
 
+def _fuses_a_prompt(signature: Signature) -> bool:
+    small = signature.experts <= SMALL_EXPERTS and signature.width <= SMALL_WIDTH and not signature.rule.limits_groups
+    return signature.max_tokens is None and small
+
+
 def shared_memory(signature: Signature, block_tokens: int = 1) -> int:
     """A block's padded tokens and the norm's weight come on top of a fixed part."""
+    if _fuses_a_prompt(signature):
+        return PROMPT_BYTES
     return (block_tokens + 1) * (signature.width + PADDING) * 2 + OTHER_BYTES
 
 
@@ -74,7 +83,7 @@ def run(
         "renormalise": rule.renormalise,
         "scale": np.float32(rule.scale),
     }
-    if signature.max_tokens is None:  # Here cuBLAS multiplies best.
+    if signature.max_tokens is None and not (_fuses_a_prompt(signature) and len(x)):  # Here cuBLAS multiplies best.
         normed = router_input(signature, x, norm)
         if not len(x):
             return normed, jnp.zeros_like(choices[0]), jnp.zeros_like(choices[1])
@@ -84,7 +93,8 @@ def run(
 
     logits = jax.ShapeDtypeStruct((len(x), signature.experts), jnp.float32)  # For a card with no clusters.
     room = target.device.shared_memory or 0
-    block_tokens = next((count for count in (FEW, 4, 2) if shared_memory(signature, count) <= room), 1)
+    counts = (PROMPT_TOKENS,) if _fuses_a_prompt(signature) else (FEW, 4, 2)
+    block_tokens = next((count for count in counts if shared_memory(signature, count) <= room), 1)
     normed, ids, weights, _ = handler(
         target, "ChooseExperts", [jax.ShapeDtypeStruct(x.shape, x.dtype), *choices, logits]
     )(
@@ -110,6 +120,10 @@ CANDIDATE = Candidate(
         MOST_EXPERTS=MOST_EXPERTS,
         PADDING=PADDING,
         OTHER_BYTES=OTHER_BYTES,
+        SMALL_EXPERTS=SMALL_EXPERTS,
+        SMALL_WIDTH=SMALL_WIDTH,
+        PROMPT_TOKENS=PROMPT_TOKENS,
+        PROMPT_BYTES=PROMPT_BYTES,
         **SKINNY_SIZES,
     ),
     examples,
