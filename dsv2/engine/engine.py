@@ -17,7 +17,7 @@ from dsv2.engine.hosts import spans_hosts
 from dsv2.engine.pages import PagePool
 from dsv2.engine.programs import Job, Program
 from dsv2.engine.request import Event, FinishReason, Matcher, Request
-from dsv2.engine.runner import PendingStep, Runner, devices_of, job_for
+from dsv2.engine.runner import ModelChanged, PendingStep, Runner, devices_of, job_for
 from dsv2.engine.sampler import allowed_tokens
 from dsv2.engine.scheduler import Batch, Scheduler, Sequence
 from dsv2.engine.shapes import Buckets, Shape, activation_bytes
@@ -133,6 +133,8 @@ class Engine:
                     before, self._pending = self._pending, self._runner.launch_next(self._pending)
             # A new NaN needs a zeroed cache, and the end of a retry lets the other requests back in.
             self._consistent = retries == len(self._nan_retries) and not (retries and self._changed)
+        except ModelChanged:
+            pass  # The next step starts afresh, as after an interrupt.
         except (Error, jax.errors.JaxRuntimeError) as error:
             self._clear_schedule(self._scheduler.pool.count)
             for request in list(affected) or [*self._requests.values(), *self._arrivals.values()]:
@@ -172,7 +174,7 @@ class Engine:
 
     def _synchronise(self, consistent: bool) -> None:
         """Takes in the new requests, and any change to the model, the kernels or the size that the cache needs."""
-        changed, current = self._runner.read_model(), self._scheduler.pool.count
+        changed, current = self._runner.read_model(guess=consistent), self._scheduler.pool.count
         count = self._cache_size(current)
         if reset := changed or count != current or not consistent:
             self._reset(count, reallocate=count != current or not consistent)
@@ -228,17 +230,26 @@ class Engine:
             self._advance(sequence, output)
 
     def _launch(self, batch: Batch, before: PendingStep) -> PendingStep:
+        try:
+            job, batch, shape = self._program_for(batch)
+            now, pending = self._clock(), self._runner.launch(job, batch, shape, before)
+        except Exception:
+            self._runner.check_guess()  # A weight that the model no longer holds may have been deleted.
+            raise
+        self._runner.check_guess()
+        for chunk in batch.chunks:
+            if (request := chunk.sequence.request).started is None:
+                request.started = now
+                self._totals.update(prompt_tokens=len(request.prompt), cached_tokens=request.cached_tokens)
+        return pending
+
+    def _program_for(self, batch: Batch) -> tuple[Job, Batch, Shape]:
         job = job_for(batch)
         if self._runner.surely_decodes and (as_decode := self.buckets.short_prefill_as_decode(batch)):
             batch = as_decode
             if job is Job.STEP:
-                job = self._runner.programs.job_for_prompt(self.buckets.decode_shape(len(batch.chunks)))
-        shape = self._shape_for(job, batch)
-        for chunk in batch.chunks:
-            if (request := chunk.sequence.request).started is None:
-                request.started = self._clock()
-                self._totals.update(prompt_tokens=len(request.prompt), cached_tokens=request.cached_tokens)
-        return self._runner.launch(job, batch, shape, before)
+                job = self._runner.programs.job_for_prompt(self.buckets.shape(self._planner, batch))
+        return job, batch, self._shape_for(job, batch)
 
     def _sample(self, pending: PendingStep) -> None:
         """The masks depend on the tokens just read. They are computed while the device runs the forward pass."""
@@ -363,6 +374,7 @@ class Engine:
                 shape = cover
         programs += runner.needs(job, shape, batch.chunks)
         if not all(map(runner.programs.ready.__contains__, programs)):
+            runner.check_guess()
             self._pending.wait()  # The clock stops for compiling, so the device must be idle too.
             self._compile(programs)
         return shape

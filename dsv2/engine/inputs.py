@@ -6,13 +6,14 @@ layout is a NumPy structured dtype, from which the device's slices are derived t
 
 from collections.abc import Mapping
 from functools import cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32, UInt32
 
-from dsv2.engine.scheduler import Chunk, Sequence
+from dsv2.engine.scheduler import Chunk, Kind, Sequence
 from dsv2.engine.shapes import BURST, Shape
 
 type Packed = Int32[Array, " packed"]
@@ -97,7 +98,18 @@ def pack(
     rows["temperature"] = [request.sampling.temperature for request in requests]
     rows["top_p"] = [request.sampling.top_p for request in requests]
     rows["seeds"] = [divmod(request.seed, 2**32) for request in requests]
+    if shape.kind is Kind.DECODE and len(ids) > len(chunks):  # A short prompt has a row for each token.
+        each = _rows(packed, shape, table_width, len(ids))
+        each.view(np.int32)[:] = rows.view(np.int32).reshape(len(rows), -1).repeat(rows["query_lens"], 0).ravel()
+        each["query_lens"] = 1
+        each["context_lens"] = [chunk.start + i for chunk in chunks for i in range(chunk.count)]
     return packed
+
+
+def sampling_rows(chunks: list[Chunk], shape: Shape) -> dict[Sequence, int]:
+    """The row of each sequence that samples."""
+    ends = accumulate(chunk.count if shape.kind is Kind.DECODE else 1 for chunk in chunks)
+    return {chunk.sequence: end - 1 for chunk, end in zip(chunks, ends, strict=True) if chunk.samples}
 
 
 def successor(packed: np.ndarray, shape: Shape, table_width: int, rows: int, steps: int) -> np.ndarray:

@@ -22,6 +22,8 @@ class Prefix:
     def closest(self, tokens: tuple[int, ...]) -> tuple["Prefix", int]:
         """The child that starts most like `tokens`, and the number of tokens that they have in common."""
         place = bisect_left(self.children, tokens, key=_TOKENS)
+        if place < len(self.children) and self.children[place].tokens == tokens:
+            return self.children[place], len(tokens)
         best, most = self, 0
         for child in self.children[max(place - 1, 0) : place + 1]:
             if (common := _common_length(child.tokens, tokens)) > most:
@@ -30,8 +32,6 @@ class Prefix:
 
 
 def _common_length(a: tuple[int, ...], b: tuple[int, ...]) -> int:
-    if a == b:
-        return len(a)
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 

@@ -67,7 +67,7 @@ def opening_layers(config: Config, shape: Shape, platform: str, mesh: Mesh | Non
 
     With a few rows they would end too soon for that.
     """
-    return config.num_hidden_layers // 4 if platform == "cuda" and mesh is None and shape.rows > FEW else 0
+    return config.num_hidden_layers * 3 // 10 if platform == "cuda" and mesh is None and shape.rows > FEW else 0
 
 
 def runs_as_graphs(shape: Shape, platform: str, mesh: Mesh | None) -> bool:
@@ -90,8 +90,12 @@ class Programs:
             self._layers.append((kinds.setdefault(kind, _flat(apply_layer, kind, mesh=mesh)), indices))
         # The stages before and after the layers get only the other weights: each array of a call costs the host time.
         skeleton.layers = nnx.List([])
+        self._outer_tree: Any
         self._outer_indices, self._outer_tree = jax.tree.flatten(skeleton)
-        self._embeddings: dict[Shape, Stage] = {}
+        # A chain's first stage takes the first layer too, which saves a dispatch, unless that would compile it twice.
+        first, *others = (stage for stage, _ in self._layers)
+        self._merged_layers = int(first not in others and not self._config.indexer)
+        self._openings: dict[Shape, Stage] = {}
         self._traced: dict[Hashable, Traced] = {}
         self._compiled: dict[Traced, Compiled] = {}
         self._layer_graphs: dict[Shape, list[Compiled]] = {}
@@ -118,17 +122,17 @@ class Programs:
             finally:
                 threads.shutdown(cancel_futures=True)
         for (job, shape), stages in traced.items():
-            self.ready[job, shape] = self._link(shape, [self._compiled[stage] for stage in stages])
+            self.ready[job, shape] = self._link(job, shape, [self._compiled[stage] for stage in stages])
 
     def _step(
         self, chain: list[Any], weights: Weights, pages: Pages, packed: Any, previous: Sampled
     ) -> tuple[Any, ...]:
         """Gives the cache, the inputs for what follows, the last stage's result, and the last hidden states."""
         first, *stages, last = chain
-        outer = self._outer(weights)
-        x, layout = first(outer, packed, previous)
-        x, pages = through_layers(map(partial, stages, self._by_layer(weights)), x, layout, pages)
-        return pages, *last(outer, x, packed, previous), x
+        outer, layers, count = self._outer(weights), self._by_layer(weights), len(pages) - len(stages)
+        x, layout, early = first((outer, list(islice(layers, count))), pages[:count], packed, previous)
+        x, late = through_layers(map(partial, stages, layers), x, layout, pages[count:])
+        return early + late, *last(outer, x, packed, previous), x
 
     def _in_two_parts(
         self, opening: Stage, rest: Stage, count: int, weights: Weights, pages: Pages, packed: Any, previous: Sampled
@@ -145,12 +149,12 @@ class Programs:
         """Lazily, so that the first layer's launch does not wait for the others' lists."""
         return ([weights[i] for i in indices] for _, indices in self._layers)
 
-    def _link(self, shape: Any, stages: list[Compiled]) -> Stage:
-        match stages:
-            case [whole]:
-                return whole
-            case [opening, rest]:
-                return partial(self._in_two_parts, opening, rest, len(opening.args_info[0][1]))
+    def _link(self, job: Job, shape: Any, stages: list[Compiled]) -> Stage:
+        if len(stages) == 1:
+            return stages[0]
+        if job is Job.PROMPT and runs_as_one_program(shape, self._platform):
+            opening, rest = stages
+            return partial(self._in_two_parts, opening, rest, len(opening.args_info[0][1]))
         if runs_as_graphs(shape, self._platform, self._mesh):
             if shape not in self._layer_graphs:
                 self._layer_graphs[shape] = loaded_apart(stages[1:-1], *self._sharding.device_set)
@@ -170,22 +174,33 @@ class Programs:
         return [self._jit(*stages[job], graph=job is Job.SAMPLE).trace(*arguments)]
 
     def _trace_step(self, job: Job, shape: Shape, arguments: tuple[Any, ...]) -> list[Traced]:
-        first = self._embeddings.setdefault(shape, _flat(embed, self._outer_tree, shape=shape))
         last = _flat(compute_logits if job is Job.FORWARD else sample_tokens, self._outer_tree, shape=shape)
-        chain = [first, *(layer for layer, _ in self._layers), last]
+        layers = [layer for layer, _ in self._layers]
         if not runs_as_one_program(shape, self._platform):
-            return self._trace_chain(chain, shape, arguments)
-        chain = [jax.jit(stage) for stage in chain]  # So that a kind of layer is traced once.
+            first = self._openings.setdefault(shape, self._opening(shape, layers[: self._merged_layers]))
+            return self._trace_chain([first, *layers[self._merged_layers :], last], shape, arguments)
+        layers = list(map(jax.jit, layers))  # So that a kind of layer is traced once.
+        if job is Job.PROMPT:
+            return self._trace_parts(layers, last, shape, *arguments)
+        chain = [self._opening(shape, []), *layers, last]
         if self.loops(job, shape):
             return [self._trace_burst(chain, shape, arguments)]
-        if job is Job.PROMPT:
-            count = opening_layers(self._config, shape, self._platform, self._mesh)
-            return self._trace_parts(chain, count, *arguments)
 
         def decode(*arguments: Any) -> tuple[Any, ...]:
             return self._step(chain, *arguments)[:3]
 
         return [self._jit_graph(decode, arguments[1]).trace(*arguments)]
+
+    def _opening(self, shape: Shape, stages: list[Stage]) -> Stage:
+        """The embedding, and then these layers."""
+
+        def opening(weights: Any, pages: Pages, packed: Any, previous: Sampled) -> tuple[Any, ...]:
+            outer, layers = weights
+            x, layout = embed(self._outer_tree.unflatten(outer), packed, previous, shape)
+            x, pages = through_layers(map(partial, stages, layers), x, layout, pages)
+            return x, layout, pages
+
+        return opening
 
     def _trace_burst(self, chain: list[Stage], shape: Shape, arguments: tuple[Any, ...]) -> Traced:
         """The inputs and the result have new addresses at each launch, and XLA patches every kernel that touches them.
@@ -207,21 +222,19 @@ class Programs:
         return self._jit_graph(burst, arguments[1], donated=(1,), loop=True).trace(*arguments)
 
     def _trace_parts(
-        self, chain: list[Stage], count: int, weights: Any, pages: Pages, packed: Any, previous: Any
+        self, stages: list[Stage], last: Stage, shape: Shape, weights: Any, pages: Pages, packed: Any, previous: Any
     ) -> list[Traced]:
-        """The first `count` layers, and the rest, which lays out the tokens again so that only `x` passes between."""
-        first, *stages, last = chain
+        """The first layers, and the rest, which lays out the tokens again so that only `x` passes between."""
+        count = opening_layers(self._config, shape, self._platform, self._mesh)
 
         def opening(weights: Any, pages: Pages, packed: Any, previous: Sampled) -> tuple[Any, ...]:
-            outer, layers = weights
-            x, layout = first(outer, packed, previous)
-            x, pages = through_layers(map(partial, stages[:count], layers), x, layout, pages)
+            x, _, pages = self._opening(shape, stages[:count])(weights, pages, packed, previous)
             return pages, packed, x
 
         def rest(weights: Any, pages: Pages, packed: Any, previous: Sampled, x: jax.Array) -> tuple[Any, ...]:
             outer, layers = weights
             x, sampled = jax.lax.optimization_barrier((x, jnp.zeros_like(previous)))  # In use from here, as a burst's.
-            _, layout = first(outer, packed, previous)
+            _, layout = embed(self._outer_tree.unflatten(outer), packed, previous, shape)
             x, pages = through_layers(map(partial, stages[count:], layers), x, layout, pages)
             return pages, None, sampled.at[0].set(last(outer, x, packed, previous)[1][0])
 
@@ -238,7 +251,7 @@ class Programs:
         def trace(stage: Stage, *given: Any) -> Any:
             leaves, tree = jax.tree.flatten(given)
             if (key := (stage, tree, *leaves)) not in self._traced:
-                donated = () if stage in (chain[0], chain[-1]) else (3,)
+                donated = {chain[0]: (1,), chain[-1]: ()}.get(stage, (3,))
                 self._traced[key] = self._jit(stage, donated, graph=graph, loop=loop).trace(*given)
             order.append(self._traced[key])
             return jax.tree.map(self._placed, order[-1].out_info)

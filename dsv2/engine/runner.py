@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from dsv2.engine.inputs import Packed, Sampled, pack, packed_size, successor
+from dsv2.engine.inputs import Packed, Sampled, pack, packed_size, sampling_rows, successor
 from dsv2.engine.logprobs import Top
 from dsv2.engine.programs import Job, Program, Programs, Weights, abstract, formats
 from dsv2.engine.sampler import Penalties, mask_words, pack_settings
@@ -65,6 +65,10 @@ def job_for(batch: Batch) -> Job:
     return Job.FORWARD if batch.kind is Kind.PREFILL and any(chunk.scored for chunk in batch.chunks) else Job.STEP
 
 
+class ModelChanged(Exception):
+    """The runner guessed that the model was untouched, and it was not. What it has launched since is void."""
+
+
 class Runner:
     """Walks the model only when it has changed, and never for a step."""
 
@@ -79,6 +83,7 @@ class Runner:
         self._kept: dict[Hashable, Programs] = {}  # By choice of kernels.
         self._structure: Any = None
         self._snapshot: Snapshot | None = None
+        self._may_guess = self._guessed = False
         self._sharding = placement(model.mesh) or jax.sharding.make_single_device_sharding(devices_of(model)[0])
         self._nothing_sampled = self._resident(np.zeros((BURST, 2, max_batch), np.int32))
         self._to_host = copier_to_host(self._nothing_sampled)
@@ -94,11 +99,20 @@ class Runner:
             programs = self._kept[self.choice] = Programs(self._structure[0], self.model.mesh, self._sharding, platform)
         return programs
 
-    def read_model(self) -> bool:
-        """Takes the model's weights as they now are. True if what it computes may differ from last time."""
+    def read_model(self, guess: bool = False) -> bool:
+        """Takes the model's weights as they now are. True if what it computes may differ from last time.
+
+        Even the snapshot takes half a millisecond to check. With `guess`, a model that was untouched last time is taken
+        to be so still, and `check_guess` must follow, once the device has work.
+        """
         choice, changed = current_choice(), False
-        weights = self._snapshot.weights_if_untouched() if self._snapshot else None
+        self._guessed = guess and self._may_guess
+        look = Snapshot.weights_if_alive if self._guessed else Snapshot.weights_if_untouched
+        weights = look(self._snapshot) if self._snapshot else None
+        # A void step must run none of a user's code, and all hosts must take the same steps.
+        self._may_guess = weights is not None and self.surely_decodes and self.model.mesh is None
         if weights is None:
+            self._guessed = False
             leaves, tree = jax.tree.flatten(self.model)
             weights = [self._placed(leaf) for leaf in leaves]
             if (structure := (tree, [abstract(weight) for weight in weights])) != self._structure:
@@ -108,6 +122,11 @@ class Runner:
             self._snapshot = Snapshot(self.model, weights)
         changed, self.choice, self.weights = changed or choice != self.choice, choice, weights
         return changed
+
+    def check_guess(self) -> None:
+        guessed, self._guessed = self._guessed, False
+        if guessed and self._snapshot and self._snapshot.weights_if_untouched() is None:
+            raise ModelChanged
 
     def allocate(self, count: int, table_width: int) -> None:
         """Replaces the cache with an empty one. The programs last only if its size is the same."""
@@ -151,8 +170,8 @@ class Runner:
         for copies in batched(batch.copies, COPIES):  # Repeats fill the last.
             self._pages = self._copy_pages(self._pages, np.resize(np.array(copies, np.int32), (COPIES, 2)))
         chunks, program = batch.chunks, self.programs.ready[job, shape]
-        rows = {chunk.sequence: row for row, chunk in enumerate(chunks) if chunk.samples}
-        pending = PendingStep(chunks, 1 if job is Job.FORWARD else batch.steps, rows, shape=shape)
+        steps = 1 if job is Job.FORWARD else batch.steps
+        pending = PendingStep(chunks, steps, sampling_rows(chunks, shape), shape=shape)
         packed: Any = pack(chunks, shape, self._table_width, before.rows, pending.steps)
         previous = self._nothing_sampled if before.sampled is None else before.sampled
         expected, self._following = self._uploaded.pop("packed", None), None
@@ -200,7 +219,7 @@ class Runner:
         mask = np.full((rows, mask_words(self._vocab)), -1, np.int32)
         for index, words in masks.items():
             mask[index] = words
-        settings = self._upload("settings", pack_settings(pending.chunks, rows))
+        settings = self._upload("settings", pack_settings(pending.rows, rows))
         given = self._take_uploaded("mask", mask)  # A new mask takes the place that the last one frees just now.
         packed, penalties, pending.sampled, given = ready[Job.SAMPLE, rows](
             packed, penalties, sampled, given, logits, settings
@@ -251,7 +270,7 @@ class Runner:
                     array(packed_size(Shape.decode(shape), self._table_width)),
                     self._arguments(Job.TOP, shape),
                 )
-                settings, mask = array(*pack_settings([], shape).shape), array(shape, mask_words(self._vocab))
+                settings, mask = array(*pack_settings({}, shape).shape), array(shape, mask_words(self._vocab))
                 return packed, penalties(self._max_batch), sampled, mask, *logits, settings
             case Job.FILL_SLOT:
                 return penalties(self._max_batch), array(), penalties()

@@ -1,5 +1,6 @@
 """Sampling with penalties, biases, min-p and token masks, on the device. Only steps that need one of them run this."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ from jaxtyping import Array, Bool, Float32, Int32
 
 from dsv2.engine.inputs import Inputs, Packed, Sampled, columns
 from dsv2.engine.request import Matcher, Request
-from dsv2.engine.scheduler import Chunk, Sequence
+from dsv2.engine.scheduler import Sequence
 from dsv2.engine.shapes import Shape
 from dsv2_kernels import sample
 
@@ -43,12 +44,12 @@ def fill_slot(penalties: Penalties, slot: Int32[Array, ""], row: Penalties) -> P
     return jax.tree.map(lambda table, values: table.at[slot].set(values), penalties, row)
 
 
-def pack_settings(chunks: list[Chunk], rows: int) -> Int32[np.ndarray, "rows words"]:
+def pack_settings(sampling: Mapping[Sequence, int], rows: int) -> Int32[np.ndarray, "rows words"]:
     records = np.zeros(rows, SETTINGS)
     records["slot"], records["repetition_penalty"] = _NO_SLOT, 1
-    for row, chunk in enumerate(chunks):
-        if chunk.samples and not (request := chunk.sequence.request).is_plain:
-            slot = chunk.sequence.slot if request.sampling.is_penalised else _NO_SLOT
+    for sequence, row in sampling.items():
+        if not (request := sequence.request).is_plain:
+            slot = sequence.slot if request.sampling.is_penalised else _NO_SLOT
             records[row] = (slot, *(getattr(request.sampling, name) for name in _FACTORS))
     return records.view(np.int32).reshape(rows, -1)
 

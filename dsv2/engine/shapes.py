@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from dsv2.engine.scheduler import Batch, Chunk, Kind, Limits
+from dsv2.engine.scheduler import Batch, Kind, Limits
 from dsv2.model import DECODE, Model, Plan, PrefillPlan, plan_prefill
 from dsv2.model.sharding import tensor_size
 
@@ -101,18 +101,13 @@ class Buckets:
             return None
         if any(chunk.scored for chunk in chunks):
             return None
-        rows = [
-            Chunk(chunk.sequence, chunk.start + i, 1, chunk.samples and i == chunk.count - 1)
-            for chunk in chunks
-            for i in range(chunk.count)
-        ]
-        return Batch(Kind.DECODE, rows, batch.copies)
+        return Batch(Kind.DECODE, chunks, batch.copies)
 
     def shape(self, model: Model, batch: Batch) -> Shape:
         chunks = batch.chunks
-        if batch.kind is Kind.DECODE:
-            return self.decode_shape(len(chunks))
         total = sum(chunk.count for chunk in chunks)
+        if batch.kind is Kind.DECODE:
+            return self.decode_shape(total)
         return self._prefill_shape(
             model,
             total=total,

@@ -29,8 +29,12 @@ class Snapshot:
             return None
         if not all(map(is_, chain.from_iterable(self._tables), self._attributes)) or self._values_now() != self._values:
             return None
+        return self.weights_if_alive()  # Or else an id may have been used again.
+
+    def weights_if_alive(self) -> list[jax.Array] | None:
+        """Whatever the model now holds."""
         weights = [weight for reference in self._weights if (weight := reference()) is not None]
-        return weights if len(weights) == len(self._weights) else None  # Or else an id may have been used again.
+        return weights if len(weights) == len(self._weights) else None
 
     def same_weights(self, weights: list[jax.Array]) -> bool:
         return len(weights) == len(self._weights) and all(map(is_, weights, (ref() for ref in self._weights)))

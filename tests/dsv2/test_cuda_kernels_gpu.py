@@ -139,6 +139,19 @@ def test_short_prompts_in_a_step_of_two_parts():
     check(model, prompts, llm.generate(prompts, max_tokens=20, **GREEDY))
 
 
+@pytest.mark.parametrize("length", [20, 300])
+def test_a_change_that_is_seen_only_after_the_launch_takes_effect(length):
+    model, [prompt] = nnx.clone(model_of("deep")), draw(7, length)
+    llm = dsv2.LLM(model, cache_tokens=4096, max_context=LONGEST)
+    for _ in range(2):
+        [before] = llm.generate([prompt], max_tokens=20, **GREEDY)
+    weight = model.layers[0].self_attn.kv_a_proj_with_mqa.weight
+    weight[...] = -weight[...]  # The model that this one was cloned from keeps the old array alive.
+    check(model, [prompt], llm.generate([prompt], max_tokens=20, **GREEDY))
+    with pytest.raises(AssertionError):
+        check(model, [prompt], [before])
+
+
 @pytest.mark.parametrize("kernels", ["", "mla_prefill=-cuda_wgmma"])  # Each has to work inside a graph's loop.
 def test_a_prefill_after_several_chunks_of_cached_context(kernels):
     model, [stem, *tails] = model_of("dense"), draw(6, 600, 100, 110, 120)

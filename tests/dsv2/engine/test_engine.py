@@ -168,12 +168,71 @@ def test_nothing_compiles_after_warm_up_whichever_route_a_length_takes(compilati
     assert compilations == []
 
 
+def test_a_short_prompt_with_settings_samples_from_its_last_row(llm):
+    rows = [{"prompt": [11, 12], "logit_bias": {7: 100}}, {"prompt": [13, 14], "logit_bias": {9: 100}}]
+    assert [done.token_ids for done in llm.generate(rows, max_tokens=3, **GREEDY)] == [[7] * 3, [9] * 3]
+
+
 def test_a_changed_weight_takes_effect_even_on_a_cached_prefix(llm):
     [before] = llm.generate([ids(100)], max_tokens=6, **GREEDY)
     with scaled(llm.model.layers[0].self_attn.kv_a_proj_with_mqa.weight, -1):
         [after] = llm.generate([ids(100)], max_tokens=6, **GREEDY)
         assert_greedy(llm.model, ids(100), after)
     assert after.token_ids != before.token_ids
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+def test_a_step_launched_before_a_change_was_seen_leaves_no_trace(llm, monkeypatch, deleted):
+    """The old array lives on, as after an optimiser's step, which may also have deleted it."""
+    weight, prompt, launch = llm.model.layers[1].self_attn.kv_a_proj_with_mqa.weight, ids(100), runner.Runner.launch
+    with scaled(weight, 1):
+        for _ in range(3):
+            llm.generate([prompt], max_tokens=1)
+        old, before, launched = weight.get_raw_value(), llm.stats(), []
+        weight[...] = -old
+        if deleted:
+            old.delete()
+
+        def spy(runner, *given):
+            launched.append(any(array is old for array in runner.weights))
+            return launch(runner, *given)
+
+        monkeypatch.setattr(runner.Runner, "launch", spy)
+        [done] = llm.generate([prompt], max_tokens=6, **GREEDY)
+        assert launched[0] and not any(launched[1:])
+        assert_greedy(llm.model, prompt, done)
+    after = llm.stats()
+    assert done.cached_tokens == after.cached_tokens - before.cached_tokens == 0
+    assert (after.prompt_tokens - before.prompt_tokens, after.generated_tokens - before.generated_tokens) == (100, 6)
+
+
+def test_a_model_that_changes_before_every_call_wastes_no_step(llm, monkeypatch):
+    checks, check = [], runner.Runner.check_guess
+    monkeypatch.setattr(runner.Runner, "check_guess", lambda self: (checks.append(self._guessed), check(self)))
+    with scaled(llm.model.norm.weight, 2):
+        llm.generate([ids(9)], max_tokens=1)
+        checks.clear()
+        with scaled(llm.model.norm.weight, 2):
+            llm.generate([ids(9)], max_tokens=1)
+    assert checks and not any(checks)
+
+
+@slow
+def test_a_users_module_that_was_taken_out_never_runs_again():
+    class Counted(nnx.Module):
+        def __call__(self, rows):
+            jax.debug.callback(lambda: calls.append(1))
+            return rows
+
+    calls, llm = [], dsv2.LLM(CHECKPOINTS / "v2-lite", dtype="float32", max_batch=1)
+    norm = llm.model.norm
+    llm.model.norm = nnx.Sequential(norm, Counted())
+    for _ in range(3):
+        llm.generate([ids(9)], max_tokens=1)
+    llm.model.norm = norm
+    llm.generate([ids(9)], max_tokens=1)
+    jax.effects_barrier()
+    assert len(calls) == 3
 
 
 def test_a_broken_weight_is_an_error_and_not_text(llm):

@@ -14,14 +14,17 @@ from dsv2.engine.compiler import compiler_options
 from dsv2.engine.inputs import packed_size
 from dsv2.engine.programs import Job, Programs
 from dsv2.engine.shapes import BURST, Shape
-from dsv2.model import abstract_model, new_pages
+from dsv2.model import PrefillPlan, abstract_model, new_pages
 from dsv2.presets import PRESETS
 from dsv2_kernels.cuda import early_start
+from dsv2_kernels.routing import Route
 from dsv2_platforms import assume_device
 from tests.recorded import DEVICES, absent_h100s
 
 # A program that was compiled without its devices cannot be read back from JAX's cache.
 pytestmark = [pytest.mark.compile, pytest.mark.filterwarnings("ignore:Error reading persistent compilation cache")]
+
+ONE_LAYERS_CACHE = 4096 * 64 * 576 * 2
 
 
 @pytest.fixture
@@ -38,6 +41,14 @@ def on_the_card():
 
 def placed(arrays):
     return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=on_the_card()), arrays)
+
+
+def compiled(model, job, shape):
+    weights, tree = jax.tree.flatten(model)
+    programs, pages = Programs(tree, None, on_the_card(), "cuda"), jax.eval_shape(lambda: new_pages(model, 4096))
+    inputs = (jax.ShapeDtypeStruct(size, jnp.int32) for size in [(packed_size(shape, 16),), (BURST, 2, 256)])
+    programs.compile({(job, shape): placed((weights, pages, *inputs))})
+    return programs
 
 
 def kernels_that_write_to_moving_buffers(dump, program):
@@ -58,19 +69,22 @@ def test_a_decode_step_copies_no_cache_reads_its_weights_early_and_needs_little_
 ):
     dumping = lambda *given, **how: compiler_options(*given, **how) | {"xla_dump_to": str(tmp_path)}  # noqa: E731
     monkeypatch.setattr(engine_programs, "compiler_options", dumping)
-    (weights, tree), shape = jax.tree.flatten(model), Shape.decode(rows)
-    programs, pages = Programs(tree, None, on_the_card(), "cuda"), jax.eval_shape(lambda: new_pages(model, 4096))
-    inputs = (jax.ShapeDtypeStruct(size, jnp.int32) for size in [(packed_size(shape, 16),), (BURST, 2, 256)])
-    programs.compile({(job, shape): placed((weights, pages, *inputs))})
+    programs = compiled(model, job, Shape.decode(rows))
 
     texts = [stage.as_text() for stage in programs._compiled.values()]
     assert [" while(" in text for text in texts] == loops
     assert all(any(f"settled = {digit}" in text for digit in range(1, 10)) for text in texts)
-    one_layers_cache = 4096 * 64 * 576 * 2
     assert all(
-        stage.memory_analysis().temp_size_in_bytes < one_layers_cache / 4 for stage in programs._compiled.values()
+        stage.memory_analysis().temp_size_in_bytes < ONE_LAYERS_CACHE / 4 for stage in programs._compiled.values()
     )
     assert not kernels_that_write_to_moving_buffers(tmp_path, last)
+
+
+def test_a_prefills_first_stage_runs_the_dense_layer_in_place(model):
+    shape = Shape(512, 32, PrefillPlan(Route.DENSE, 512, 0))
+    opening, layer, _ = compiled(model, Job.STEP, shape)._compiled.values()
+    for memory in (opening.memory_analysis(), layer.memory_analysis()):
+        assert memory.alias_size_in_bytes == ONE_LAYERS_CACHE > 4 * memory.temp_size_in_bytes
 
 
 @pytest.mark.parametrize("batch", [1, 4])
