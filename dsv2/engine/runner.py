@@ -109,10 +109,10 @@ class Runner:
         self._guessed = guess and self._may_guess
         look = Snapshot.weights_if_alive if self._guessed else Snapshot.weights_if_untouched
         weights = look(self._snapshot) if self._snapshot else None
-        # A void step must run none of a user's code, and all hosts must take the same steps.
-        self._may_guess = weights is not None and self.surely_decodes and self.model.mesh is None
+        if weights is not None and guess:  # A void step must run no user's code, and all hosts take the same steps.
+            self._may_guess = self.surely_decodes and self.model.mesh is None
         if weights is None:
-            self._guessed = False
+            self._may_guess = self._guessed = False
             leaves, tree = jax.tree.flatten(self.model)
             weights = [self._placed(leaf) for leaf in leaves]
             if (structure := (tree, [abstract(weight) for weight in weights])) != self._structure:
@@ -124,8 +124,7 @@ class Runner:
         return changed
 
     def check_guess(self) -> None:
-        guessed, self._guessed = self._guessed, False
-        if guessed and self._snapshot and self._snapshot.weights_if_untouched() is None:
+        if self._guessed and self.read_model():
             raise ModelChanged
 
     def allocate(self, count: int, table_width: int) -> None:
@@ -181,7 +180,7 @@ class Runner:
                 self._pages, packed = program(self.weights, self._pages, packed, previous)[:2]
             self._pages, _, pending.sampled = program(self.weights, self._pages, packed, previous)[:3]
             return self._start_readback(pending)
-        if batch.kind is Kind.DECODE:
+        if batch.kind is Kind.DECODE and all(chunk.count == 1 for chunk in chunks):
             self._following = successor(packed, shape, self._table_width, len(chunks), batch.steps)
             pending.steps_left = batch.steps - 1
             if expected and np.array_equal(expected[0], packed):  # As in a burst, the last step has packed this one.

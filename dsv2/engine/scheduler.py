@@ -18,7 +18,7 @@ BREAK_EVEN_CONTEXT = 20_480  # Attention over this many tokens takes about as lo
 
 class Kind(Enum):
     PREFILL = "prefill"  # Any number of tokens for each request, back to back.
-    DECODE = "decode"  # One token in each row.
+    DECODE = "decode"  # A row for each token.
 
 
 @dataclass(eq=False)

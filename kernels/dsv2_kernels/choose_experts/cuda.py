@@ -93,8 +93,9 @@ def run(
 
     logits = jax.ShapeDtypeStruct((len(x), signature.experts), jnp.float32)  # For a card with no clusters.
     room = target.device.shared_memory or 0
-    counts = (PROMPT_TOKENS,) if _fuses_a_prompt(signature) else (FEW, 4, 2)
-    block_tokens = next((count for count in counts if shared_memory(signature, count) <= room), 1)
+    block_tokens = next((count for count in (FEW, 4, 2) if shared_memory(signature, count) <= room), 1)
+    if _fuses_a_prompt(signature):
+        block_tokens, logits = PROMPT_TOKENS, logits.update(shape=(1,))
     normed, ids, weights, _ = handler(
         target, "ChooseExperts", [jax.ShapeDtypeStruct(x.shape, x.dtype), *choices, logits]
     )(

@@ -1,8 +1,9 @@
 // The producer: a few warps that walk a worker's schedule and copy its queries and cache rows into a ring of stages.
 // Each stage comes with a message, so the consumers know nothing of pages, lengths or the schedule.
 //
-// Rows are copied with cp.async. That serves scattered slots as well as pages, and it writes zeros in place
-// of the rows that a query must not see, whose memory may hold NaN. A tile with no row to see is never sent.
+// Rows are copied with cp.async, unless `copy_in_bulk` takes them. That serves scattered slots as well as pages, and it
+// writes zeros in place of the rows that a query must not see, whose memory may hold NaN. A tile with no row to see is
+// never sent.
 #pragma once
 
 #include "schedule.cuh"
@@ -197,6 +198,7 @@ __device__ inline void feed(const Problem& p, Ring& ring, uint32_t buffers, int 
   const bool leader = threadIdx.x % kProducers == 0;
   Cursor cursor;
   Destination finished{-1, kWhole};
+  bool first = true;  // Each warp has made its own guess at the first tile, so only that warp can mend its part.
 
   const auto send = [&](Message message, bool guessed, auto copy) {
     ring.empty[cursor.stage].wait(cursor.parity ^ 1);
@@ -239,8 +241,10 @@ __device__ inline void feed(const Problem& p, Ring& ring, uint32_t buffers, int 
       }
       if (seen[0] | seen[1]) {
         send({Message::kRows, {{seen[0], seen[1]}}}, guess.right, [&](uint32_t stage) {
-          if (!copy_in_bulk<Tiling>(p, stage, slots[0], ring.full[cursor.stage])) copy_tile<Tiling>(p, stage, slots);
+          if (!first && copy_in_bulk<Tiling>(p, stage, slots[0], ring.full[cursor.stage])) return;
+          copy_tile<Tiling>(p, stage, slots);
         });
+        first = false;
       } else if (guess.right) {
         wait_for_copies();  // The guessed tile is empty, and something else will go in its stage.
         __syncwarp();       // An fp8 row's chunks and a query's are dealt to different lanes.

@@ -3,7 +3,7 @@
 import gc
 import tracemalloc
 from collections import Counter
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import accumulate
 
@@ -206,15 +206,23 @@ def test_a_step_launched_before_a_change_was_seen_leaves_no_trace(llm, monkeypat
     assert (after.prompt_tokens - before.prompt_tokens, after.generated_tokens - before.generated_tokens) == (100, 6)
 
 
-def test_a_model_that_changes_before_every_call_wastes_no_step(llm, monkeypatch):
-    checks, check = [], runner.Runner.check_guess
-    monkeypatch.setattr(runner.Runner, "check_guess", lambda self: (checks.append(self._guessed), check(self)))
-    with scaled(llm.model.norm.weight, 2):
+def test_a_model_that_changes_before_every_call_wastes_one_step_at_most(llm, monkeypatch):
+    launches, launch = [], runner.Runner.launch
+    for _ in range(3):
         llm.generate([ids(9)], max_tokens=1)
-        checks.clear()
-        with scaled(llm.model.norm.weight, 2):
+    monkeypatch.setattr(runner.Runner, "launch", lambda *given: launches.append(1) or launch(*given))
+    with ExitStack() as changes:  # Which keep the old arrays alive.
+        for _ in range(4):
+            changes.enter_context(scaled(llm.model.norm.weight, 2))
             llm.generate([ids(9)], max_tokens=1)
-    assert checks and not any(checks)
+    assert len(launches) == 4 + 1
+
+
+def test_a_touch_that_changes_nothing_keeps_the_prefix_cache(llm, monkeypatch):
+    for _ in range(3):
+        llm.generate([ids(100)], max_tokens=1)
+    monkeypatch.setattr(llm.model, "norm", nnx.clone(llm.model.norm))
+    assert llm.generate([ids(100)], max_tokens=1)[0].cached_tokens == 99
 
 
 @slow
