@@ -159,16 +159,8 @@ ffi::Error run(Queue queue, AnyBuffer x, AnyBuffer weight, ffi::RemainingArgs op
                ffi::Result<AnyBuffer> ids, ffi::Result<AnyBuffer> weights, ffi::Result<AnyBuffer> logits, bool norm,
                bool bias, bool live, float eps, int groups, int top_groups, bool sigmoid, bool renormalise, float scale,
                int block_tokens) {
-  Optionals rest(operands);
   const int tokens = size(x, 0), experts = size(weight, 0);
-  const Routing p{data<Elem>(x),
-                  data<Elem>(weight),
-                  rest.next<Elem>(norm),
-                  rest.next<float>(bias),
-                  rest.next<uint8_t>(live),
-                  data<Elem>(normed),
-                  data<int>(ids),
-                  data<float>(weights),
+  const Routing p{RouterArrays::of(x, weight, operands, *normed, *ids, *weights, norm, bias, live),
                   Queue::has_clusters() ? nullptr : data<float>(logits),
                   tokens,
                   size(x, 1),

@@ -6,6 +6,7 @@
 // threads. A cluster has `kTokens` tokens, and a block picks for two of them at most.
 #include "../cuda/settled.cuh"
 #include "../cuda/sm90.cuh"
+#include "arrays.cuh"
 #include "top.cuh"
 
 namespace dsv2::resident {
@@ -13,13 +14,7 @@ namespace dsv2::resident {
 constexpr int kBlocks = 4, kWarps = 8, kExperts = 16 * kBlocks, kWidth = kWarps * 32 * 8;
 static_assert(kBlocks == PYTHON_BLOCKS && kExperts == PYTHON_MOST_EXPERTS && kWidth == PYTHON_WIDEST);
 
-struct Routing {
-  const Elem *x, *weight, *norm;
-  const float* bias;
-  const uint8_t* live;
-  Elem* normed;
-  int* ids;
-  float* weights;
+struct Routing : RouterArrays {
   int tokens, width;
   float eps, inverse_width;
   Rule rule;
@@ -216,14 +211,11 @@ __global__ void __launch_bounds__(kWarps * 32, 2) choose_experts(const Routing p
 
 using ffi::AnyBuffer;
 
-// `operands` are the norm, the bias and `live`.
 ffi::Error run(Queue queue, AnyBuffer x, AnyBuffer weight, ffi::RemainingArgs operands, ffi::Result<AnyBuffer> normed,
                ffi::Result<AnyBuffer> ids, ffi::Result<AnyBuffer> weights, bool norm, bool bias, bool live, float eps,
                bool sigmoid, bool renormalise, float scale, int cluster_tokens, int settled) {
-  Optionals rest(operands);
-  Routing p = {data<Elem>(x), data<Elem>(weight), rest.next<Elem>(norm), rest.next<float>(bias)};
-  p.live = rest.next<uint8_t>(live), p.normed = data<Elem>(normed), p.ids = data<int>(ids);
-  p.weights = data<float>(weights), p.tokens = size(x, 0), p.width = size(x, 1);
+  Routing p = {RouterArrays::of(x, weight, operands, *normed, *ids, *weights, norm, bias, live)};
+  p.tokens = size(x, 0), p.width = size(x, 1);
   p.eps = eps, p.inverse_width = 1.f / p.width;
   p.rule = {size(weight, 0), size(*ids, 1), 1, 1, sigmoid, renormalise, scale};
   p.settled = all_settled(settled, 1, 1 + norm + bias), p.readers = queue.readers;

@@ -2,17 +2,13 @@
 #pragma once
 
 #include "../cuda/sm90.cuh"
+#include "arrays.cuh"
 #include "top.cuh"
 
 namespace dsv2 {
 
-struct Routing {
-  const Elem *x, *weight, *norm;
-  const float* bias;
-  const uint8_t* live;
-  Elem* normed;
-  int* ids;
-  float *weights, *logits;  // The logits are null where there are clusters.
+struct Routing : RouterArrays {
+  float* logits;  // Null where there are clusters.
   int tokens, width, block_tokens;
   float eps;
   Rule rule;

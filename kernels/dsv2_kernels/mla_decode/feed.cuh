@@ -75,6 +75,11 @@ __device__ inline void copy_queries(const Problem& p, uint32_t stage, int sequen
   }
 }
 
+// Whether the lanes' slots are `first` and those after it.
+__device__ inline bool lie_together(int first, int own_slot) {
+  return __all_sync(kAllLanes, first >= 0 && own_slot == first + lane_index());
+}
+
 // An fp8 row is no whole number of cache lines, so a warp takes 512 bytes of the tile wherever they fall among its
 // rows.
 template <class Tiling>
@@ -85,7 +90,7 @@ __device__ inline void copy_fp8_tile(const Problem& p, uint32_t stage, int own_s
   const uint32_t first = __shfl_sync(kAllLanes, stage + threadIdx.x % kProducers * 16, lane_index());
   // Rows of one page, the usual case, need no address each.
   const int slot = __shfl_sync(kAllLanes, own_slot, 0);
-  if (__all_sync(kAllLanes, slot >= 0 && own_slot == slot + lane_index())) {
+  if (lie_together(slot, own_slot)) {
     const char* source = p.pages + uint64_t{unsigned(slot)} * Tiling::kRowBytes + threadIdx.x % kProducers * 16;
 #pragma unroll
     for (int base = 0; base < kChunks; base += kProducers) {
@@ -109,7 +114,7 @@ __device__ inline bool copy_in_bulk(const Problem& p, uint32_t stage, int own_sl
 #ifdef DSV2_SM90
   if constexpr (kTradesRegisters) {
     const int slot = __shfl_sync(kAllLanes, own_slot, 0);
-    if (!__all_sync(kAllLanes, slot >= 0 && own_slot == slot + lane_index())) return false;
+    if (!lie_together(slot, own_slot)) return false;
     if (threadIdx.x % kProducers == 0) {
       fence_async_proxy();
       expect_bytes(full, Tiling::kStageBytes);
