@@ -90,7 +90,6 @@ class Programs:
             self._layers.append((kinds.setdefault(kind, _flat(apply_layer, kind, mesh=mesh)), indices))
         # The stages before and after the layers get only the other weights: each array of a call costs the host time.
         skeleton.layers = nnx.List([])
-        self._outer_tree: Any
         self._outer_indices, self._outer_tree = jax.tree.flatten(skeleton)
         # A chain's first stage takes the first layer too, which saves a dispatch, unless that would compile it twice.
         first, *others = (stage for stage, _ in self._layers)
@@ -152,7 +151,7 @@ class Programs:
     def _link(self, job: Job, shape: Any, stages: list[Compiled]) -> Stage:
         if len(stages) == 1:
             return stages[0]
-        if job is Job.PROMPT and runs_as_one_program(shape, self._platform):
+        if job is Job.PROMPT:
             opening, rest = stages
             return partial(self._in_two_parts, opening, rest, len(opening.args_info[0][1]))
         if runs_as_graphs(shape, self._platform, self._mesh):
@@ -191,12 +190,15 @@ class Programs:
 
         return [self._jit_graph(decode, arguments[1]).trace(*arguments)]
 
+    def _embedding(self, shape: Shape) -> Stage:
+        return _flat(embed, self._outer_tree, shape=shape)
+
     def _opening(self, shape: Shape, stages: list[Stage]) -> Stage:
         """The embedding, and then these layers."""
 
         def opening(weights: Any, pages: Pages, packed: Any, previous: Sampled) -> tuple[Any, ...]:
             outer, layers = weights
-            x, layout = embed(self._outer_tree.unflatten(outer), packed, previous, shape)
+            x, layout = self._embedding(shape)(outer, packed, previous)
             x, pages = through_layers(map(partial, stages, layers), x, layout, pages)
             return x, layout, pages
 
@@ -234,7 +236,7 @@ class Programs:
         def rest(weights: Any, pages: Pages, packed: Any, previous: Sampled, x: jax.Array) -> tuple[Any, ...]:
             outer, layers = weights
             x, sampled = jax.lax.optimization_barrier((x, jnp.zeros_like(previous)))  # In use from here, as a burst's.
-            _, layout = embed(self._outer_tree.unflatten(outer), packed, previous, shape)
+            _, layout = self._embedding(shape)(outer, packed, previous)
             x, pages = through_layers(map(partial, stages[count:], layers), x, layout, pages)
             return pages, None, sampled.at[0].set(last(outer, x, packed, previous)[1][0])
 
