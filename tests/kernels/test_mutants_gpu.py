@@ -1,6 +1,5 @@
 """The gate refuses a kernel that is right on its first launch, or for most sizes, and wrong otherwise."""
 
-import re
 import shutil
 from dataclasses import replace
 
@@ -13,9 +12,7 @@ from tests.recorded import DEVICES
 
 pytestmark = pytest.mark.gpu
 CASES = one_case_each(describe() if attached("gpu") else DEVICES["H100"])
-RECORDED = [
-    case for case in CASES if not re.search("(STREAM|GROUPED)_HANDLER", case.values[1].custom_call.source.read_text())
-]
+RECORDED = [case for case in CASES if "STREAM_HANDLER" not in case.values[1].custom_call.source.read_text()]
 
 # A file, a piece of it, and what takes that piece's place.
 STAGES = {
@@ -26,9 +23,9 @@ PATHS = {
     "settled weights": ("project-cuda", "project/cuda.cu", "results, norm, eps,", "results, norm, eps + settled,"),
     "tiles of eight units": (
         "experts-cuda_wgmma",
-        "experts/grouped/call.cuh",
-        "dim3(tokens,",
-        "dim3(tokens - (tile_units == 8),",
+        "experts/grouped/wgmma.cuh",
+        "* second[i];",
+        "* second[i] * (m.tile_units != 8);",
     ),
     "tiles seven units tall": (
         "experts-cuda_wgmma",

@@ -1,4 +1,4 @@
-"""`experts` for any number of tokens: a counting sort, two grouped matmuls and a weighted sum, in one custom call.
+"""`experts` for any number of tokens: a counting sort, two grouped matmuls and a weighted sum.
 
 `wgmma.cuh` has Hopper's tiling, and `mma.cu` that for every card from SM 8.0 on. This side chooses the tiles' height
 and sizes the workspace for the worst routing.
@@ -40,12 +40,15 @@ def _part(array: Array | None, rows: slice | np.ndarray) -> Array | None:
 
 @dataclass(frozen=True)
 class Kernel:
-    symbol: str
+    name: str
     tile_units: tuple[int, ...]  # The limits on a tile's height that it can be launched with.
     # For the gate: a count of choices that selects one of those limits, and groups' heights, all in units.
     trials: tuple[tuple[int, ...], ...]
-    persistent: bool = False  # Whether it has a block for each SM.
     interleaves: bool = False  # Whether it copies the tokens, in the order of columns that codes.cuh describes.
+
+    @property
+    def symbols(self) -> tuple[str, ...]:
+        return tuple(self.name + launch for launch in ("Sort", "Up", "Down", "Combine"))
 
     def run(
         self,
@@ -76,8 +79,7 @@ class Kernel:
         tile_units = next((n for n in self.tile_units if n * UNIT >= 1.3 * choices / len(gate)), self.tile_units[-1])
         groups = slices + min(choices, len(gate))
         units = (choices + slices * len(x)) // UNIT + groups
-        results = (
-            (x.shape, x.dtype),
+        arrays = (
             ((WORDS,), jnp.int32),  # The count of tiles, and the tickets drawn.
             ((units // tile_units + groups, WORDS), jnp.int32),  # The tiles.
             ((units * UNIT,), jnp.int32),  # Each sorted row's token.
@@ -85,15 +87,21 @@ class Kernel:
             ((units * UNIT, signature.width), x.dtype),  # The activations.
             ((units * UNIT + self.interleaves * len(x), signature.hidden), x.dtype),  # The experts' outputs.
         )
-        out, *_ = handler(target, self.symbol, [jax.ShapeDtypeStruct(*result) for result in results])(
-            *jax.tree.leaves((x, ids, weights, gate, up, down, shared, residual)),
-            experts=np.int32(len(gate)),
-            slices=np.int32(slices),
-            add_residual=residual is not None,
-            tile_units=np.int32(tile_units),
-            **({"blocks": np.int32(sms(target))} if self.persistent else {}),
+        sort, *matmuls, combine = self.symbols
+        shapes = [jax.ShapeDtypeStruct(*array) for array in arrays]
+        sizes = {"experts": np.int32(len(gate)), "slices": np.int32(slices)}
+        tiling = sizes | {"tile_units": np.int32(tile_units)}
+        workspace = handler(target, sort, shapes)(x, ids, **tiling)
+        operands = jax.tree.leaves((x, gate, up, down, shared))
+        in_place = {len(operands) + index: index for index in range(len(shapes))}
+        for symbol in matmuls:
+            workspace = handler(target, symbol, shapes, input_output_aliases=in_place)(
+                *operands, *workspace, top_k=np.int32(signature.top_k), blocks=np.int32(sms(target)), **tiling
+            )
+        *_, row_of_choice, _, outputs = workspace
+        return handler(target, combine, jax.ShapeDtypeStruct(x.shape, x.dtype))(
+            *jax.tree.leaves((outputs, row_of_choice, ids, weights, residual)), **sizes
         )
-        return out
 
     def examples(self, signature: Signature) -> list[tuple[Any, ...]]:
         """Lopsided choices, each limit, and tiles of every height, since each height has its own instructions."""
@@ -139,13 +147,11 @@ WGMMA = Kernel(
     "ExpertsWgmma",
     tile_units=(8, 13),
     trials=((20, 3, 8, 9), (27, 1, 2, 3, 13), (27, 4, 5, 6, 12), (27, 7, 8, 9), (27, 10, 11)),
-    persistent=True,
 )
 UNPACKING_WGMMA = Kernel(
-    WGMMA.symbol,
+    WGMMA.name,
     tile_units=(4, 10),
     trials=((10, 1, 4, 5), (10, 2, 3), (22, 1, 2, 3, 10), (22, 4, 5, 6, 7), (22, 8, 9)),
-    persistent=True,
     interleaves=True,
 )
 MMA = Kernel("ExpertsMma", tile_units=(2, 8), trials=((5, 1, 4), (18, 1, 2, 7, 8), (18, 3, 4, 5, 6)))
@@ -172,7 +178,7 @@ WGMMA_CANDIDATE = Candidate(
     shared_memory=lambda signature: WGMMA_SHARED_MEMORY,
     custom_call=custom_call(
         Path(__file__).with_name("wgmma.cu"),
-        WGMMA.symbol,
+        *WGMMA.symbols,
         MOST_UNITS=WGMMA.tile_units[-1],
         SHORT_UNITS=UNPACKING_WGMMA.tile_units[0],
         TALL_UNITS=UNPACKING_WGMMA.tile_units[-1],
@@ -191,7 +197,7 @@ MMA_CANDIDATE = Candidate(
     shared_memory=lambda signature: MMA_SHARED_MEMORY,
     custom_call=custom_call(
         Path(__file__).with_name("mma.cu"),
-        MMA.symbol,
+        *MMA.symbols,
         FEWEST_UNITS=MMA.tile_units[0],
         MOST_UNITS=MMA.tile_units[-1],
         SHARED_MEMORY=MMA_SHARED_MEMORY,

@@ -1,6 +1,7 @@
-// The custom call: sort, gate and up, down, combine. The host waits for none of the four launches.
+// The host's side: sort, gate and up, down, combine. Each is a call of its own, so that each starts early.
 #pragma once
 
+#include "../../cuda/weights.cuh"
 #include "combine.cuh"
 #include "sort.cuh"
 
@@ -11,48 +12,78 @@ using Out = ffi::Result<ffi::AnyBuffer>;
 
 enum Direction { kUp, kDown };
 
-// What the two grouped matmuls are given, besides their weights.
-struct Grouped {
-  const void* x;
-  In active, rows;  // Each sorted row's activations, and its expert's output.
+// The sort's results, which both matmuls take and give back in place. Down may write its rows before it has waited, so
+// XLA must not have lent their memory to anything since the sort.
+struct Workspace {
   Sorted sorted;
-  int hidden, width, slices;
-  int most_tiles, tile_units;
-  int tokens, mean_group;  // The second is of a routed expert, in rows.
+  In active, rows;  // Each sorted row's activations, and its expert's output.
+  int most_tiles;
+
+  static Workspace of(ffi::RemainingRets results) {
+    const auto at = [&](int index) { return **results.get<In>(index); };
+    return {{data<Work>(at(0)), data<Tile>(at(1)), data<int>(at(2)), data<int>(at(3))}, at(4), at(5), size(at(1), 0)};
+  }
+
+  // What lies after the last row that the way down writes.
+  uint4* spare() const { return data<uint4>(rows) + size_t(size(active, 0)) * (size(rows, 1) / 8); }
+  bool interleaves() const { return size(rows, 0) > size(active, 0); }
 };
 
-// `launch_matmuls` takes gate, up and down from the operands, and then the shared ones if there are slices.
-// If `kInterleaved`, it gets a copy of the tokens (sort.cuh), which lies after the last row that the way down
-// writes. `own` are its own attributes.
-template <auto launch_matmuls, bool kInterleaved, class... Own>
-ffi::Error run(Queue queue, In x, In ids, In weights, ffi::RemainingArgs operands, Out out, Out work, Out tiles,
-               Out token_of_row, Out row_of_choice, Out active, Out rows, int32_t experts, int32_t slices,
-               bool add_residual, int32_t tile_units, Own... own) {
-  Optionals rest(operands);
-  const int tokens = size(x, 0), hidden = size(x, 1);
-  const Sorted sorted = {data<Work>(work), data<Tile>(tiles), data<int>(token_of_row), data<int>(row_of_choice)};
-  const Choices choices = {data<int>(ids), tokens, size(ids, 1), experts, slices};
-  uint4* const spare = data<uint4>(rows) + size_t(size(*active, 0)) * (hidden / 8);
-  const Interleaving copy = {data<uint32_t>(x), spare, kInterleaved ? tokens * (hidden / 8) : 0};
+// What a grouped matmul is given.
+struct Grouped : Workspace {
+  const void* x;                // Or its copy in the order of columns that codes.cuh describes.
+  Matrix routed[3], shared[3];  // Gate, up and down.
+  int hidden, width, slices, tile_units;
+  int tokens, mean_group;  // The second is of a routed expert, in rows.
+  int blocks;
+  Readers readers;
+};
+
+inline ffi::Error sort(Queue queue, In x, In ids, ffi::RemainingRets results, int experts, int slices, int tile_units) {
+  const Workspace w = Workspace::of(results);
+  const Choices choices = {data<int>(ids), size(ids, 0), size(ids, 1), experts, slices};
+  const Interleaving copy = {data<uint32_t>(x), w.spare(), w.interleaves() ? size(x, 0) * (size(x, 1) / 8) : 0};
   const Shape by_group = {dim3(slices + experts + copy.blocks()), kSortThreads};
-  DSV2_TRY(queue.launch(sort_choices, by_group, choices, sorted, tile_units, copy));
-  const int width = size(*active, 1), most_tiles = size(*tiles, 0);
-  const int mean_group = tokens * choices.top_k / experts;
-  const void* in = kInterleaved ? spare : x.untyped_data();
-  const Grouped grouped = {in, *active, *rows, sorted, hidden, width, slices, most_tiles, tile_units, tokens, mean_group};
-  DSV2_TRY(launch_matmuls(queue, grouped, rest, own...));
-  const Combine combine = {data<float>(weights), sorted.row_of_choice, data<uint4>(rows),
-                           rest.next<uint4>(add_residual), data<uint4>(out), hidden / 8, queue.readers};
-  const Shape by_token = {dim3(tokens, ceil_div(combine.chunks, kCombineThreads)), kCombineThreads};
-  return queue.launch(combine_rows, by_token, choices, combine);
+  return queue.launch(sort_choices, by_group, choices, w.sorted, tile_units, copy, queue.readers);
+}
+
+// Both take all the weights, and then the workspace. So down's exist before up starts, and down may read them early.
+template <ffi::Error launch(Queue&, const Grouped&)>
+ffi::Error matmul(Queue queue, In x, ffi::RemainingArgs operands, ffi::RemainingRets results, int experts, int slices,
+                  int tile_units, int top_k, int blocks) {
+  Grouped g = {Workspace::of(results)};
+  g.x = g.interleaves() ? g.spare() : x.untyped_data();
+  Optionals weights(operands);
+  for (Matrix& matrix : g.routed) matrix = Matrix::next(weights);
+  for (Matrix& matrix : g.shared) matrix = Matrix::next(weights, slices);
+  g.tokens = size(x, 0), g.hidden = size(x, 1), g.width = size(g.active, 1), g.slices = slices;
+  g.tile_units = tile_units, g.mean_group = g.tokens * top_k / experts, g.blocks = blocks, g.readers = queue.readers;
+  return launch(queue, g);
+}
+
+inline ffi::Error combine(Queue queue, In rows, In row_of_choice, In ids, In weights, ffi::RemainingArgs operands,
+                          Out out, int experts, int slices) {
+  const Choices choices = {data<int>(ids), size(ids, 0), size(ids, 1), experts, slices};
+  const uint4* residual = Optionals(operands).next<uint4>(!operands.empty());
+  const Combine c = {data<float>(weights), data<int>(row_of_choice), data<uint4>(rows), residual,
+                     data<uint4>(out),     size(rows, 1) / 8,        queue.readers};
+  const Shape by_token = {dim3(choices.tokens, ceil_div(c.chunks, kCombineThreads)), kCombineThreads};
+  return queue.launch(combine_rows, by_token, choices, c);
 }
 
 }  // namespace dsv2::experts
 
-// No record stage: XLA's graph would order these four kernels fully, where a captured stream keeps their overlap.
-#define DSV2_GROUPED_HANDLER(symbol, function, own_attributes)                                     \
-  DSV2_STREAM_HANDLER(symbol, function,                                                            \
-                      .Arg<In>().Arg<In>().Arg<In>().RemainingArgs()                               \
-                      .Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>()       \
-                      .Attr<int32_t>("experts").Attr<int32_t>("slices").Attr<bool>("add_residual") \
-                      .Attr<int32_t>("tile_units") own_attributes)
+// clang-format off
+#define DSV2_GROUPS .Attr<int>("experts").Attr<int>("slices")
+#define DSV2_MATMUL_OPERANDS                              \
+  .Arg<In>().RemainingArgs().RemainingRets() DSV2_GROUPS \
+  .Attr<int>("tile_units").Attr<int>("top_k").Attr<int>("blocks")
+
+// `launch` is a template of the direction.
+#define DSV2_GROUPED_HANDLERS(name, launch)                                                                    \
+  DSV2_HANDLER(name##Sort, sort, .Arg<In>().Arg<In>().RemainingRets() DSV2_GROUPS.Attr<int>("tile_units"));    \
+  DSV2_HANDLER(name##Up, matmul<launch<kUp>>, DSV2_MATMUL_OPERANDS);                                           \
+  DSV2_HANDLER(name##Down, matmul<launch<kDown>>, DSV2_MATMUL_OPERANDS);                                       \
+  DSV2_HANDLER(name##Combine, combine,                                                                         \
+               .Arg<In>().Arg<In>().Arg<In>().Arg<In>().RemainingArgs().Ret<In>() DSV2_GROUPS)
+// clang-format on

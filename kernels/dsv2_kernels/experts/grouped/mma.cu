@@ -6,7 +6,6 @@
 // activation happens in registers.
 #include <algorithm>
 
-#include "../../cuda/weights.cuh"
 #include "call.cuh"
 
 namespace dsv2::experts {
@@ -52,6 +51,7 @@ struct Matmul {
   Sorted sorted;
   int inputs, outputs;  // The widths of `in` and `out`.
   int pieces;           // The blocks of one tile.
+  Readers readers;
 };
 
 // A block's work. A slice of the shared MLP is some rows of its gate and up, and some columns of its down.
@@ -288,7 +288,7 @@ template <Direction kDirection, class T>
 __global__ void __launch_bounds__(T::kThreads, 256 / T::kThreads) grouped_matmul(const __grid_constant__ Matmul m) {
   extern __shared__ __align__(128) char shared[];
   wait_for_inputs();
-  let_next_start(kLaterKernelsOfThisCall);
+  let_next_start(m.readers);
   const int index = blockIdx.x / m.pieces, tiles = __ldcg(&m.sorted.work->tiles);
   const int4 fields = __ldcg(reinterpret_cast<const int4*>(m.sorted.tiles + index));
   if (index < tiles) multiply_tile<kDirection, T, T::kUnits>(m, {fields.x, fields.y, fields.z}, shared_address(shared));
@@ -301,18 +301,17 @@ ffi::Error launch(Queue& queue, Matmul m, int most_tiles) {
   return queue.launch(grouped_matmul<kDirection, T>, shape, m);
 }
 
-ffi::Error launch_matmuls(Queue& queue, const Grouped& g, Optionals& operands) {
-  Matrix w[6];
-  for (int i = 0; i < 6; ++i) w[i] = Matrix::next(operands, i < 3 || g.slices);
+template <Direction kDirection>
+ffi::Error launch_matmul(Queue& queue, const Grouped& g) {
+  const Matrix *w = g.routed, *s = g.shared;
   const Elem* x = static_cast<const Elem*>(g.x);
-  const Matmul up = {{w[0], w[1]}, {w[3], w[4]}, x, data<Elem>(g.active), g.sorted, g.hidden, g.width};
-  const Matmul down = {{w[2], w[2]}, {w[5], w[5]}, up.out, data<Elem>(g.rows), g.sorted, g.width, g.hidden};
-  const bool tall = g.tile_units == Tall::kUnits;
-  DSV2_TRY((tall ? launch<kUp, Tall> : launch<kUp, Short>)(queue, up, g.most_tiles));
-  return (tall ? launch<kDown, Tall> : launch<kDown, Short>)(queue, down, g.most_tiles);
+  const Matmul up = {{w[0], w[1]}, {s[0], s[1]}, x, data<Elem>(g.active), g.sorted, g.hidden, g.width};
+  const Matmul down = {{w[2], w[2]}, {s[2], s[2]}, up.out, data<Elem>(g.rows), g.sorted, g.width, g.hidden};
+  Matmul m = kDirection == kUp ? up : down;
+  m.readers = g.readers;
+  return (g.tile_units == Tall::kUnits ? launch<kDirection, Tall> : launch<kDirection, Short>)(queue, m, g.most_tiles);
 }
 
-constexpr auto run_mma = run<launch_matmuls, false>;
-DSV2_GROUPED_HANDLER(ExpertsMma, run_mma, );
+DSV2_GROUPED_HANDLERS(ExpertsMma, launch_matmul);
 
 }  // namespace dsv2::experts

@@ -80,14 +80,14 @@ struct Interleaving {
 };
 
 __global__ void __launch_bounds__(kSortThreads)
-    sort_choices(Choices choices, Sorted sorted, int tile_units, Interleaving interleaving) {
+    sort_choices(Choices choices, Sorted sorted, int tile_units, Interleaving interleaving, Readers readers) {
   __shared__ int counts[kSortThreads], units_before, tiles_before, placed;
   const int thread = threadIdx.x, expert = int(blockIdx.x) - choices.slices;
   if (thread == 0) {
     const int slices = min(int(blockIdx.x), choices.slices), units = ceil_div(choices.tokens, kUnit);
     units_before = slices * units, tiles_before = slices * ceil_div(units, tile_units), placed = 0;
   }
-  let_next_start(kLaterKernelsOfThisCall);
+  let_next_start(readers);
   wait_for_inputs();
   if (expert >= choices.experts) return interleaving.copy(expert - choices.experts);
 

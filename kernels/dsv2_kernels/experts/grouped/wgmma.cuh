@@ -48,6 +48,7 @@ struct Matmul {
   int late_tiles;
   int evicting_units;  // Weights that no other tile wants leave L2 first, up to this height. It slows taller tiles.
   int spread_slices, slice_tiles;  // Of the shared MLP.
+  Readers readers;
 };
 
 // The piece that a ticket stands for. The shared MLP is bound by the tensor cores, and can hide behind experts that are
@@ -177,7 +178,7 @@ __device__ void load(const Matmul& m, int width) {
       }
       if (!late) wait_for_count(&m.sorted.work->past_early, kMultiplyingWarps * gridDim.x);
     }
-    if (kDirection == kDown && late) wait_for_inputs(), let_next_start(kLaterKernelsOfThisCall);
+    if (kDirection == kDown && late) wait_for_inputs(), let_next_start(m.readers);
 
     // Eight threads copy the same row of every unit. Short of registers, they share out the keeping of its offsets.
     uint32_t offsets[2];
@@ -371,7 +372,7 @@ __global__ void __launch_bounds__(kMatmulThreads, 1) grouped_matmul(const __grid
   }
   __syncthreads();
   // The way down starts only after this wait of the way up, so it may read the sorted tiles before its own.
-  if (kDirection == kUp) wait_for_inputs(), let_next_start(kLaterKernelsOfThisCall);
+  if (kDirection == kUp) wait_for_inputs(), let_next_start(m.readers);
 
   if (warpgroup == 2) {
     shrink_registers<kLoadingRegisters>();
