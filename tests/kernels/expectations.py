@@ -81,6 +81,8 @@ EXPECTATIONS = [
     ("project", {"max_tokens": 64, "dtype": "float16", "out_dtype": "float16"}, MMA),
     ("project", {"max_tokens": 256}, MMA | WGMMA),
     ("project", {"max_tokens": 256, "weights": 1}, {}),
+    ("project", {"max_tokens": 256, "weights": 1, "residual": True}, WGMMA),
+    ("project", {"max_tokens": 256, "weights": 1, "residual": True, "width": 16384}, {}),
     ("project", {"max_tokens": 256, "gated": True}, {}),
     ("project", {"max_tokens": 256, "gated": True, "formats": (FP8, FP8)}, MMA | WGMMA),
     ("project", {"max_tokens": None}, {}),

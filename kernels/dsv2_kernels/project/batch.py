@@ -19,12 +19,12 @@ SHARED_MEMORY = 96 * 1024  # For two stages. It takes more where there is more.
 TILES = ((128, 64), (32, 32), (32, 16), (16, 16))  # Rows and tokens.
 
 
-def accepts(signature: Signature) -> str | None:
+def accepts(signature: Signature, also_many: bool = False) -> str | None:
     if signature.max_tokens is not None and signature.max_tokens <= FEW:
         return f"serves more than {FEW} tokens"
     # Beyond BATCH cuBLAS is quicker with plain weights, unless it needs a launch for each of several small ones.
     replaces_many_launches = signature.weights > 1 and not signature.gated
-    return cuda.accepts(signature, MANY if signature.formats or replaces_many_launches else BATCH)
+    return cuda.accepts(signature, MANY if signature.formats or replaces_many_launches or also_many else BATCH)
 
 
 def choose_tile(rows: int, tokens: int, sms: int) -> tuple[int, int]:

@@ -19,12 +19,14 @@ SHARED_MEMORY = 227 * 1024
 TILE_ROWS = 128
 TILE_TOKENS = (16, 32, 64, 128)
 STAGE_COLUMNS = 128
+SHORT_WIDTH = 2048
 
 
 def accepts(signature: Signature) -> str | None:
     if signature.dtype == "float16" and signature.eps is not None:
         return "applies no norm in float16, where a small token times a small gain would underflow"
-    return batch.accepts(signature)
+    # cuBLAS multiplies these sooner, but by less than it costs the kernels on either side not to start early.
+    return batch.accepts(signature, also_many=signature.residual and signature.width <= SHORT_WIDTH)
 
 
 def choose_tiling(signature: Signature, rows: list[int], tokens: int, sms: int) -> tuple[int, int]:
