@@ -9,6 +9,7 @@ import pytest
 
 from dsv2_kernels import mla_decode, sample, sparse_mla
 from dsv2_platforms import Sm, describe, use_kernels
+from tests.kernels.late import drawing_of
 from tests.kernels.test_absorbed_attention import formula, padded, paged
 
 pytestmark = pytest.mark.gpu
@@ -96,11 +97,8 @@ def test_lengths_that_the_previous_kernel_is_still_writing(heads):
     rng = np.random.default_rng(0)
     pages, table, slots = paged(rng, [1500] * 4, 24, PAGE_SIZE, WIDTH)
     q, pages = queries(rng, 4, heads), pages.astype(jnp.bfloat16)
-    zeros = np.zeros(4, np.int32)
-    greedy = zeros.astype(np.float32), zeros, np.ones(4, np.float32), np.zeros((4, 2), np.uint32), zeros
     attend = jax.jit(lambda q, pages, table, *draw: decode(q, pages, table, sample(*draw)[0]))
 
     for lengths in rng.integers(1500, size=(6, 4)):
-        logits = (np.arange(100_000) == lengths[:, None]).astype(np.float32)
-        got = attend(*jax.device_put((q, pages, table, logits, *greedy)))
+        got = attend(*jax.device_put((q, pages, table, *drawing_of(lengths))))
         assert_close(got, q, pages, [own[:length] for own, length in zip(slots, lengths, strict=True)])

@@ -11,6 +11,7 @@ from dsv2_kernels import mla_absorb, mla_decode, sample, sparse_mla
 from dsv2_kernels.cache_format import CacheFormat
 from dsv2_platforms import use_kernels
 from tests.kernels.float64 import drawing, through_fp8, wide
+from tests.kernels.late import drawing_of
 from tests.kernels.test_absorbed_attention import formula, padded, paged
 from tests.kernels.test_cache_format import pack, unpack
 
@@ -60,17 +61,15 @@ def test_decode(format, heads, sizes):
 def test_lengths_that_the_previous_kernel_is_still_writing():
     """As for a plain cache, with rows enough that tiles copied in bulk follow the one that was guessed."""
     q, pages, table, slots, _ = problem(V2, 16, [9000] * 4)
-    rows, zeros = wide(unpack(V2, pages)), np.zeros(4, np.int32)
-    greedy = zeros.astype(np.float32), zeros, np.ones(4, np.float32), np.zeros((4, 2), np.uint32), zeros
+    rows = wide(unpack(V2, pages))
 
     @jax.jit
     def attend(q, pages, table, *draw):
         return mla_decode(q, pages, table, sample(*draw)[0], scale=SCALE, latent=512)
 
     for lengths in np.random.default_rng(0).integers(4000, 9000, size=(6, 4)):
-        logits = (np.arange(100_000) == lengths[:, None]).astype(np.float32)
         seen = [own[:length] for own, length in zip(slots, lengths, strict=True)]
-        got = attend(*jax.device_put((q, pages, table, logits, *greedy)))
+        got = attend(*jax.device_put((q, pages, table, *drawing_of(lengths))))
         assert_close(got, formula(q, rows, seen, SCALE, 512))
 
 

@@ -12,6 +12,7 @@ from dsv2_kernels import mla_attend, sample
 from dsv2_kernels.value_up import OPERATION as VALUE_UP
 from dsv2_platforms import Candidate, Error, Sm, assume_device, calls_of, describe, use_kernels, watch_kernels
 from tests.kernels.float64 import drawing, rms_norm, rope, wide
+from tests.kernels.late import greedy
 from tests.kernels.test_absorbed_attention import paged
 from tests.recorded import DEVICES
 
@@ -118,8 +119,7 @@ def test_long_uneven_and_shared_sequences(widths):
 @pytest.mark.parametrize("late", [TABLE, LENGTHS], ids=["table", "lengths"])
 def test_a_chain_of_calls_on_an_operand_that_the_previous_kernel_is_still_writing(late):
     """The weights and the pages are read early, on a guess at both operands. All calls leave mail in the same place."""
-    zeros, rng, tokens = np.zeros(4, np.int32), np.random.default_rng(0), np.arange(4)
-    greedy = zeros.astype(np.float32), zeros, np.ones(4, np.float32), np.zeros((4, 2), np.uint32), zeros
+    rng, tokens = np.random.default_rng(0), np.arange(4)
 
     def layer(seed):
         arrays = list(problem("bfloat16", V2_LITE, [1500] * 4, seed=seed))
@@ -130,17 +130,17 @@ def test_a_chain_of_calls_on_an_operand_that_the_previous_kernel_is_still_writin
         return arrays
 
     @partial(jax.jit, donate_argnums=0)
-    def chain(pages, layers, costs, greedy):
+    def chain(pages, layers, costs, settings):
         results = []
         for own_pages, arrays, logits in zip(pages, layers, [-each for each in costs], strict=True):
-            arrays[PAGES], arrays[late] = own_pages, sample(logits, *greedy)[0].reshape(arrays[late].shape)
+            arrays[PAGES], arrays[late] = own_pages, sample(logits, *settings)[0].reshape(arrays[late].shape)
             results.append(attend(V2_LITE)(*arrays))
         return results[0][1], results[1:]  # Nothing reads the first call's values.
 
     for turn in range(4):
         layers = [layer(3 * turn + index) for index in range(3)]
         costs = [np.float32(np.arange(100_000) != arrays[late].reshape(4, 1)) for arrays in layers]
-        arguments = jax.device_put(([arrays[PAGES] for arrays in layers], layers, costs, greedy))
+        arguments = jax.device_put(([arrays[PAGES] for arrays in layers], layers, costs, greedy(4)))
         if turn == 0:  # The lowest two bits are those of the weights and the pages.
             settled = re.findall(r"AbsorbAndAttend.*settled = (\d+)", chain.lower(*arguments).compile().as_text())
             assert [int(bits) & 3 for bits in settled] == [3] * 3
