@@ -273,8 +273,8 @@ class Engine:
             self._collect_scores(pending)
         if all(sequence.removed for sequence in pending.rows):
             return
-        steps, top, now = pending.read_tokens(), pending.top and jax.device_get(pending.top), self._clock()
-        generated = 0
+        steps, top = self._runner.read_tokens(pending), pending.top and jax.device_get(pending.top)
+        generated, now = 0, self._clock()
         for sequence, row in pending.rows.items():
             request, wanted = sequence.request, sequence.request.sampling.top_logprobs
             for tokens, logprobs in steps:

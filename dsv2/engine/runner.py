@@ -1,6 +1,6 @@
 """The device's side of the engine: the cache's arrays, and launching compiled steps on them."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import batched
@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding
 from dsv2.engine.inputs import Packed, Sampled, pack, packed_size, sampling_rows, successor
 from dsv2.engine.logprobs import Top
 from dsv2.engine.programs import Job, Program, Programs, Weights, abstract, formats
+from dsv2.engine.readback import readback_for
 from dsv2.engine.sampler import Penalties, mask_words, pack_settings
 from dsv2.engine.scheduler import Batch, Chunk, Kind, Sequence
 from dsv2.engine.shapes import BURST, Shape
@@ -35,7 +36,6 @@ class PendingStep:
     steps: int = 0
     rows: dict[Sequence, int] = field(default_factory=dict)  # Of the sequences that sample.
     sampled: Sampled | None = None
-    readback: Sampled | None = None  # The same, on its way to the host.
     top: Top | None = None
     scored: list[tuple[Sequence, int]] = field(default_factory=list)  # With a position in its prompt.
     scores: list[tuple[jax.Array, Top]] = field(default_factory=list)  # Theirs, a block of rows at a time.
@@ -46,11 +46,6 @@ class PendingStep:
 
     def wait(self) -> None:
         jax.block_until_ready((self.sampled, self.top, self.scores, self.unused_logits))
-
-    def read_tokens(self) -> list[tuple[list[int], list[float]]]:
-        """Waits for the device, and gives each step's tokens and log-probabilities."""
-        steps = np.asarray(self.readback)[self.steps - 1 :: -1]
-        return [(tokens.tolist(), bits.view(np.float32).tolist()) for tokens, bits in steps]
 
     def read_scores(self) -> Iterator[tuple[float, Top, int]]:
         """For each of `scored`, its log-probability, and where its alternatives are."""
@@ -86,7 +81,7 @@ class Runner:
         self._may_guess = self._guessed = False
         self._sharding = placement(model.mesh) or jax.sharding.make_single_device_sharding(devices_of(model)[0])
         self._nothing_sampled = self._resident(np.zeros((BURST, 2, max_batch), np.int32))
-        self._to_host = copier_to_host(self._nothing_sampled)
+        self._readback = readback_for(self._sharding)
         self._sampler_state: tuple[Penalties, Sampled] | None = None  # Made when a request first needs it.
         self._uploaded: dict[str, tuple[np.ndarray, jax.Array]] = {}  # Inputs that the device already has.
         self._following: np.ndarray | None = None
@@ -199,9 +194,7 @@ class Runner:
         _, packed = self._uploaded.pop("packed")
         program = self.programs.ready[Job.FORWARD, before.shape]
         self._pages, packed, logits = program(self.weights, self._pages, packed, self._nothing_sampled)[:3]
-        return replace(
-            before, sampled=None, readback=None, top=None, unsampled=(packed, logits), steps_left=before.steps_left - 1
-        )
+        return replace(before, sampled=None, top=None, unsampled=(packed, logits), steps_left=before.steps_left - 1)
 
     def sample(self, pending: PendingStep, masks: Mapping[int, np.ndarray]) -> None:
         """Enqueues the sampling of a forward pass, with the bitmasks of the rows that have one.
@@ -230,10 +223,16 @@ class Runner:
             pending.top = ready[Job.TOP, rows](logits)
         self._start_readback(pending)
 
+    def read_tokens(self, pending: PendingStep) -> list[tuple[list[int], list[float]]]:
+        """Waits for the device, and gives each step's tokens and log-probabilities."""
+        assert pending.sampled is not None
+        steps = self._readback.read(pending.sampled)[pending.steps - 1 :: -1]
+        return [(tokens.tolist(), bits.view(np.float32).tolist()) for tokens, bits in steps]
+
     def _start_readback(self, pending: PendingStep) -> PendingStep:
         """So that the copies to the host are done by the time that they are read."""
         assert pending.sampled is not None
-        pending.readback = self._to_host(pending.sampled)
+        self._readback.start(pending.sampled)
         for array in pending.top or ():
             array.copy_to_host_async()
         return pending
@@ -306,19 +305,6 @@ class Runner:
 
 def _surely_decodes(model: Model) -> bool:
     return not has_foreign_module(model) and is_stock(*(layer.self_attn.kv_a_layernorm for layer in model.layers))
-
-
-def copier_to_host(like: jax.Array) -> Callable[[jax.Array], jax.Array]:
-    """JAX starts a copy only once the host has heard that the step is over. A program's follows the step at once."""
-    if not isinstance(like.sharding, NamedSharding) and describe(like.device).platform == "cuda":
-        pinned = like.sharding.with_memory_kind("pinned_host")
-        return jax.jit(lambda array: array, out_shardings=pinned).lower(like).compile()
-
-    def start(array: jax.Array) -> jax.Array:
-        array.copy_to_host_async()
-        return array
-
-    return start
 
 
 def devices_of(model: Model) -> list[jax.Device]:
