@@ -102,6 +102,7 @@ class Scheduler:
         self._free_slots = list(range(limits.batch))
         self._decode_streak = 0  # Decode steps since a request was last admitted.
         self._last = Kind.DECODE
+        self._unpublished: list[Sequence] = []  # Running ones that have filled pages since the last `_publish_pages`.
 
     def add(self, sequence: Sequence) -> None:
         self._waiting[sequence] = None
@@ -119,6 +120,7 @@ class Scheduler:
 
     def schedule(self) -> Batch | None:
         """The next step, or None if there is nothing to do until the awaited tokens arrive."""
+        self._publish_pages()
         prefilling = deque(sequence for sequence in self.running if sequence.prefill_left)
         shared = bool(prefilling or self._waiting) and self._is_shared()
         if shared and self._last is Kind.PREFILL and (chunks := self._decode(1)):
@@ -165,6 +167,7 @@ class Scheduler:
     ) -> Sequence | None:
         """Passes over those whose prefix this very step computes: in the next, they can share it."""
         while queue and self._free_slots and not (sequence := queue.popleft()).awaited:
+            self._publish_pages()
             # The token before the first one that is to be sampled or scored is always computed, for its logits.
             match = self.pool.match(sequence.tokens[: (sequence.request.next_score or len(sequence.tokens)) - 1])
             if match.partial not in unwritten and unwritten.isdisjoint(match.shared):
@@ -217,8 +220,13 @@ class Scheduler:
         sequence.computed += count * steps
         sequence.awaited += chunk.samples * steps
         if sequence.computed // self.pool.page_size > len(sequence.published):
-            self._publish(sequence, whole_pages=True)
+            self._unpublished.append(sequence)
         return chunk
+
+    def _publish_pages(self) -> None:
+        """Left until the next step or the next match, so that a lone prompt is launched first."""
+        while self._unpublished:
+            self._publish(self._unpublished.pop(0), whole_pages=True)
 
     def _publish(self, sequence: Sequence, whole_pages: bool) -> None:
         size, known, published = self.pool.page_size, min(sequence.computed, len(sequence.tokens)), sequence.published

@@ -2,7 +2,9 @@
 
 import random
 import secrets
+from array import array
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import eq
@@ -190,10 +192,11 @@ class Intake:
             if others := [token for token in ids if not is_integer(token)]:
                 raise Error(f"Token ids must be integers, not {others[0]!r:.40}.")
             ids = list(map(int, ids))
-        for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token < self._vocabulary:
-                raise Error(f"The token id {token} is outside the vocabulary, 0 to {self._vocabulary - 1}.")
-        return ids
+        with suppress(OverflowError):  # Of a negative id, or a huge one.
+            if np.asarray(array("I", ids)).max(initial=0) < self._vocabulary:
+                return ids
+        token = next(token for token in ids if not 0 <= token < self._vocabulary)
+        raise Error(f"The token id {token} is outside the vocabulary, 0 to {self._vocabulary - 1}.")
 
 
 def is_conversation(prompt: Any) -> bool:
