@@ -22,7 +22,7 @@ type Sampled = Int32[Array, "burst 2 rows"]  # Newest step first: each row's tok
 
 @cache
 def _row_dtype(table_width: int) -> np.dtype:
-    lengths = [("query_lens", "i4"), ("context_lens", "i4"), ("steps", "i4")]
+    lengths = [("query_lens", "i4"), ("context_lens", "i4"), ("steps", "i4"), ("samples", "i4")]
     sampling = [("top_k", "i4"), ("temperature", "f4"), ("top_p", "f4"), ("seeds", "u4", (2,))]
     return np.dtype([*lengths, *sampling, ("page_table", "i4", (table_width,))])
 
@@ -46,6 +46,7 @@ class Inputs(NamedTuple):
     query_lens: Int32[Array, " rows"]  # New tokens.
     context_lens: Int32[Array, " rows"]  # Cached tokens.
     steps: Int32[Array, " rows"]  # Of a program that loops.
+    samples: Int32[Array, " rows"]  # 1 if the token after the row's last is wanted.
     top_k: Int32[Array, " rows"]
     temperature: Float32[Array, " rows"]
     top_p: Float32[Array, " rows"]
@@ -94,6 +95,7 @@ def pack(
     rows["query_lens"] = [chunk.count for chunk in chunks]
     rows["context_lens"] = [chunk.start for chunk in chunks]
     rows["steps"] = steps
+    rows["samples"] = [chunk.samples for chunk in chunks]
     rows["top_k"] = [request.sampling.top_k for request in requests]
     rows["temperature"] = [request.sampling.temperature for request in requests]
     rows["top_p"] = [request.sampling.top_p for request in requests]
@@ -103,6 +105,7 @@ def pack(
         each.view(np.int32)[:] = rows.view(np.int32).reshape(len(rows), -1).repeat(rows["query_lens"], 0).ravel()
         each["query_lens"] = 1
         each["context_lens"] = [chunk.start + i for chunk in chunks for i in range(chunk.count)]
+        each["samples"] = [chunk.samples and i + 1 == chunk.count for chunk in chunks for i in range(chunk.count)]
     return packed
 
 

@@ -7,6 +7,7 @@ decode step is too short for that. A GPU's short prefill is not, if each dispatc
 import os
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
 from itertools import islice
@@ -24,8 +25,10 @@ from dsv2.engine.compiler import compiler_options, loaded_apart
 from dsv2.engine.inputs import Inputs, Sampled
 from dsv2.engine.scheduler import Kind
 from dsv2.engine.shapes import Shape
-from dsv2.engine.step import apply_layer, compute_logits, embed, sample_tokens
+from dsv2.engine.step import Rows, apply_layer, compute_logits, embed, sample_tokens
 from dsv2.model import Pages
+from dsv2.model.layers import has_foreign_module
+from dsv2.model.module import has_patched_class
 from dsv2.model.transformer import through_layers
 from dsv2_kernels.tokens import FEW
 
@@ -88,6 +91,8 @@ class Programs:
         for layer in skeleton.layers:
             indices, kind = jax.tree.flatten(layer)
             self._layers.append((kinds.setdefault(kind, _flat(apply_layer, kind, mesh=mesh)), indices))
+        final = skeleton.layers[-1]
+        self._final_is_stock = not (has_foreign_module(final) or has_patched_class(final))
         # The stages before and after the layers get only the other weights: each array of a call costs the host time.
         skeleton.layers = nnx.List([])
         self._outer_indices, self._outer_tree = jax.tree.flatten(skeleton)
@@ -124,14 +129,23 @@ class Programs:
             self.ready[job, shape] = self._link(job, shape, [self._compiled[stage] for stage in stages])
 
     def _step(
-        self, chain: list[Any], weights: Weights, pages: Pages, packed: Any, previous: Sampled
+        self, chain: list[Any], weights: Weights, pages: Pages, packed: Any, previous: Sampled, spare: bool = False
     ) -> tuple[Any, ...]:
         """Gives the cache, the inputs for what follows, the last stage's result, and the last hidden states."""
         first, *stages, last = chain
         outer, layers, count = self._outer(weights), self._by_layer(weights), len(pages) - len(stages)
-        x, layout, early = first((outer, list(islice(layers, count))), pages[:count], packed, previous)
+        x, layout, sampled, early = first((outer, list(islice(layers, count))), pages[:count], packed, previous)
+        stages = self._sparing(stages, sampled) if spare else stages
         x, late = through_layers(map(partial, stages, layers), x, layout, pages[count:])
         return early + late, *last(outer, x, packed, previous), x
+
+    def _sparing(self, layers: list[Stage], sampled: Rows) -> list[Stage]:
+        """The same layers, of which the last sends only the sampled rows to its experts. Nothing reads the others."""
+
+        def final(weights: Weights, x: jax.Array, layout: Any, *rest: Any) -> Any:
+            return layers[-1](weights, x, replace(layout, routed=sampled), *rest)
+
+        return [*layers[:-1], final] if layers and self._final_is_stock else layers
 
     def _in_two_parts(
         self, opening: Stage, rest: Stage, count: int, weights: Weights, pages: Pages, packed: Any, previous: Sampled
@@ -158,7 +172,7 @@ class Programs:
             if shape not in self._layer_graphs:
                 self._layer_graphs[shape] = loaded_apart(stages[1:-1], *self._sharding.device_set)
             stages[1:-1] = self._layer_graphs[shape]
-        return partial(self._step, stages)
+        return partial(self._step, stages, spare=job is Job.STEP and shape.kind is Kind.PREFILL)
 
     def _trace(self, job: Job, shape: Any, arguments: tuple[Any, ...]) -> list[Traced]:
         """The stages in the order in which they run."""
@@ -198,9 +212,9 @@ class Programs:
 
         def opening(weights: Any, pages: Pages, packed: Any, previous: Sampled) -> tuple[Any, ...]:
             outer, layers = weights
-            x, layout = self._embedding(shape)(outer, packed, previous)
+            x, layout, sampled = self._embedding(shape)(outer, packed, previous)
             x, pages = through_layers(map(partial, stages, layers), x, layout, pages)
-            return x, layout, pages
+            return x, layout, sampled, pages
 
         return opening
 
@@ -230,14 +244,14 @@ class Programs:
         count = opening_layers(self._config, shape, self._platform, self._mesh)
 
         def opening(weights: Any, pages: Pages, packed: Any, previous: Sampled) -> tuple[Any, ...]:
-            x, _, pages = self._opening(shape, stages[:count])(weights, pages, packed, previous)
+            x, *_, pages = self._opening(shape, stages[:count])(weights, pages, packed, previous)
             return pages, packed, x
 
         def rest(weights: Any, pages: Pages, packed: Any, previous: Sampled, x: jax.Array) -> tuple[Any, ...]:
             outer, layers = weights
             x, sampled = jax.lax.optimization_barrier((x, jnp.zeros_like(previous)))  # In use from here, as a burst's.
-            _, layout = self._embedding(shape)(outer, packed, previous)
-            x, pages = through_layers(map(partial, stages[count:], layers), x, layout, pages)
+            _, layout, rows = self._embedding(shape)(outer, packed, previous)
+            x, pages = through_layers(map(partial, self._sparing(stages[count:], rows), layers), x, layout, pages)
             return pages, None, sampled.at[0].set(last(outer, x, packed, previous)[1][0])
 
         outer, layers, early, late = self._outer(weights), list(self._by_layer(weights)), pages[:count], pages[count:]

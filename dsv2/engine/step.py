@@ -1,9 +1,11 @@
 """The stages of one step on the device, from token ids to sampled ids or to logits."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Bool, Float, Int32
 
 from dsv2.engine.inputs import Inputs, Packed, Sampled
 from dsv2.engine.scheduler import Kind
@@ -16,13 +18,18 @@ from dsv2.model.transformer import DecoderLayer
 from dsv2_kernels import sample
 
 type Hidden = Float[Array, "tokens hidden"]
+type Rows = Bool[Array, " tokens"]
 
 
-def embed(model: Model, packed: Packed, previous: Sampled, shape: Shape) -> tuple[Hidden, TokenLayout]:
+def embed(model: Model, packed: Packed, previous: Sampled, shape: Shape) -> tuple[Hidden, TokenLayout, Rows]:
+    """Also gives the rows from which a token will be sampled."""
     inputs = Inputs.unpack(packed, shape)
     tokens = jnp.where(inputs.tokens < 0, previous[0, 0, jnp.maximum(-1 - inputs.tokens, 0)], inputs.tokens)
     step = Step(inputs.query_lens, inputs.context_lens, inputs.page_table, shape.plan)
-    return model.embed_tokens(tokens), TokenLayout.of(step, shape.tokens, model.config)
+    layout = TokenLayout.of(step, shape.tokens, model.config)
+    sampled = layout.positions == jnp.where(inputs.samples, inputs.lengths - 1, -2)[layout.sequences]
+    spans = None if step.is_decode else step.own_spans
+    return model.embed_tokens(tokens), replace(layout, spans=spans, routed=layout.live), sampled
 
 
 def apply_layer(

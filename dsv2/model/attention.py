@@ -10,7 +10,7 @@ from dsv2.config import Config
 from dsv2.errors import Error
 from dsv2.model.cache import LayerPages, cache_format
 from dsv2.model.capture import Recorder, attention_weights
-from dsv2.model.expanded import attend_expanded, split_rows
+from dsv2.model.expanded import attend_expanded
 from dsv2.model.indexer import Indexer
 from dsv2.model.layers import Init, Layer, Linear, RMSNorm, effective_weight, is_stock, project
 from dsv2.model.module import Module
@@ -94,7 +94,7 @@ class Attention(Module):
             return prepare(q, kv, norm.weight[...], layout.cos, layout.sin, pages, layout.slots)
         stored = as_stored(format, self._cache_rows(kv, layout))
         q = rotate_tail(q, layout.cos, layout.sin)
-        return q, *split_rows(format, stored), write_rows(pages, layout.slots, stored)
+        return q, *format.split(stored), write_rows(pages, layout.slots, stored)
 
     def _expanded(
         self, q: Array, kv: Array, layout: TokenLayout, pages: Array, top_k: Array | None

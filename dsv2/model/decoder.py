@@ -50,7 +50,8 @@ class DecoderLayer(Module):
 
         def run() -> Hidden:
             if isinstance(mlp, MoE):
-                return mlp(x, norm, residual=x, live=tap.layout.live, record=tap.record)
+                live = tap.layout.live if tap.layout.routed is None else tap.layout.routed
+                return mlp(x, norm, residual=x, live=live, record=tap.record)
             return mlp(x, norm, residual=x) if isinstance(mlp, MLP) else project(x, mlp, norm=norm, residual=x)[0]
 
         if not tap.wants_the_router:

@@ -54,13 +54,14 @@ def attend_expanded(
             (SHARDED, SHARDED),
         )((q, rope_keys, kv, spans), mask, earlier)
 
-    starts, lens, cached, size = step.query_starts, step.query_lens, step.context_lens, plan.context_chunk
+    own = layout.spans or step.own_spans
+    starts, lens, cached, size = own.query_starts, own.query_lens, step.context_lens, plan.context_chunk
 
     # All sequences' contexts are laid back to back and cut into chunks, so a chunk is full however uneven they are.
     def add_chunk(chunk: Array, so_far: Attended) -> Attended:
         slots = step.slots(*locate(chunk * size + jnp.arange(size), cached))
         stored = jnp.where(slots[:, None] >= 0, pages[slots // PAGE_SIZE, slots % PAGE_SIZE], 0)
-        latents, rope_keys = split_rows(format, stored)
+        latents, rope_keys = format.split(stored)
         origins = jnp.cumsum(cached) - cached - chunk * size  # Of each context, relative to this chunk.
         first, last = jnp.clip(-origins, 0, cached), jnp.clip(size - origins, 0, cached)
         spans = ops.Spans(starts, lens, jnp.clip(origins, 0, size), last - first, jnp.full_like(lens, size))
@@ -71,15 +72,8 @@ def attend_expanded(
         chunks, most = (cached.sum() + size - 1) // size, -(-step.page_table.size * PAGE_SIZE // size)
         nothing = jnp.zeros((*q.shape[:2], value_width), jnp.float32), jnp.full(q.shape[:2], -jnp.inf, jnp.float32)
         context = _bounded_loop(chunks, most, add_chunk, nothing)
-    own = ops.Spans(starts, lens, starts, lens, jnp.zeros_like(lens))
     mask = mask_for(own, cached, plan.query_bucket)
     return layout.unpack(attend(own, mask, layout.pack(rope_keys), layout.pack(expand(latents)), context, last=True)[0])
-
-
-def split_rows(format: CacheFormat, stored: Shaped[Array, "rows stored"]) -> tuple[Array, Array]:
-    """The latents and the rope keys."""
-    rows = format.unpack(stored)
-    return rows[:, : format.latent], rows[:, format.latent :]
 
 
 def _document_mask(layout: TokenLayout, starts: Int[Array, " tokens"]) -> Int[Array, "batch padded words"]:

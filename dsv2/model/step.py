@@ -11,6 +11,7 @@ from dsv2.config import Config
 from dsv2.model.cache import PAGE_SIZE
 from dsv2.model.packing import Packing
 from dsv2.model.rope import rotation
+from dsv2_kernels import Spans
 from dsv2_kernels.routing import Route
 
 
@@ -59,6 +60,12 @@ class Step:
         return jnp.cumsum(self.query_lens) - self.query_lens
 
     @property
+    def own_spans(self) -> Spans:
+        """Of the new tokens among themselves."""
+        starts, lens = self.query_starts, self.query_lens
+        return Spans(starts, lens, starts, lens, jnp.zeros_like(lens))
+
+    @property
     def route(self) -> Route:
         return self.plan.route
 
@@ -95,6 +102,9 @@ class TokenLayout:
     packing: Packing | None = None  # Set if padding may lie between the sequences' rows.
     document_starts: Int[Array, " tokens"] | None = None  # The first position that each token may see, if not 0.
     cells: Cells | None = None  # The engine has none: its batches are not a caller's.
+    # The engine compiles layers apart, and so works these out ahead for them.
+    spans: Spans | None = None  # `step.own_spans`
+    routed: Bool[Array, " tokens"] | None = None  # The rows that choose experts: the live ones, or fewer.
 
     @classmethod
     def of(cls, step: Step, tokens: int, config: Config) -> "TokenLayout":

@@ -84,6 +84,11 @@ class CacheFormat:
         latent = codes.view(jnp.float8_e4m3fn).astype(jnp.float32) * _from_bytes(scale, "float32")
         return jnp.concatenate([latent.astype(self.dtype), _from_bytes(key, self.dtype)], axis=-1)
 
+    def split(self, stored: Stored) -> tuple[Float[Array, "... latent"], Float[Array, "... rope"]]:
+        """The latents and the rope keys, unpacked."""
+        rows = self.unpack(stored)
+        return rows[..., : self.latent], rows[..., self.latent :]
+
     def example(self, rows: np.ndarray) -> np.ndarray:
         """Stored rows for the gate, made on the host. Neighbouring fp8 rows get unlike scales."""
         if self.cache_dtype is None:

@@ -54,9 +54,8 @@ def reference(
     nope, latent, format = signature.nope, signature.latent, signature.cache_format
     rows = jnp.concatenate([rms_norm(kv[:, :latent], norm, signature.eps), rope(kv[:, latent:], cos, sin)], axis=-1)
     stored = as_stored(format, rows)
-    rows = format.unpack(stored)
     q = jnp.concatenate([q[..., :nope], rope(q[..., nope:], cos, sin)], axis=-1)
-    return q, rows[:, :latent], rows[:, latent:], write_rows(pages, slots, stored)
+    return q, *format.split(stored), write_rows(pages, slots, stored)
 
 
 def compare(signature: Signature, arrays: tuple[Any, ...], got: Prepared, want: Prepared) -> str | None:
