@@ -131,19 +131,22 @@ class Programs:
     def _step(
         self, chain: list[Any], weights: Weights, pages: Pages, packed: Any, previous: Sampled, spare: bool = False
     ) -> tuple[Any, ...]:
-        """Gives the cache, the inputs for what follows, the last stage's result, and the last hidden states."""
+        """Gives the cache, the inputs for what follows, the last stage's result, and the last hidden states.
+
+        With `spare`, those states are right only for the rows that sample.
+        """
         first, *stages, last = chain
         outer, layers, count = self._outer(weights), self._by_layer(weights), len(pages) - len(stages)
-        x, layout, sampled, early = first((outer, list(islice(layers, count))), pages[:count], packed, previous)
-        stages = self._sparing(stages, sampled) if spare else stages
+        x, layout, wanted, early = first((outer, list(islice(layers, count))), pages[:count], packed, previous)
+        stages = self._sparing(stages, wanted) if spare else stages
         x, late = through_layers(map(partial, stages, layers), x, layout, pages[count:])
         return early + late, *last(outer, x, packed, previous), x
 
-    def _sparing(self, layers: list[Stage], sampled: Rows) -> list[Stage]:
-        """The same layers, of which the last sends only the sampled rows to its experts. Nothing reads the others."""
+    def _sparing(self, layers: list[Stage], wanted: Rows) -> list[Stage]:
+        """The same layers, of which the last need send only the wanted rows to its experts."""
 
         def final(weights: Weights, x: jax.Array, layout: Any, *rest: Any) -> Any:
-            return layers[-1](weights, x, replace(layout, routed=sampled), *rest)
+            return layers[-1](weights, x, replace(layout, routed=wanted), *rest)
 
         return [*layers[:-1], final] if layers and self._final_is_stock else layers
 
@@ -212,9 +215,9 @@ class Programs:
 
         def opening(weights: Any, pages: Pages, packed: Any, previous: Sampled) -> tuple[Any, ...]:
             outer, layers = weights
-            x, layout, sampled = self._embedding(shape)(outer, packed, previous)
+            x, layout, wanted = self._embedding(shape)(outer, packed, previous)
             x, pages = through_layers(map(partial, stages, layers), x, layout, pages)
-            return x, layout, sampled, pages
+            return x, layout, wanted, pages
 
         return opening
 
@@ -250,8 +253,8 @@ class Programs:
         def rest(weights: Any, pages: Pages, packed: Any, previous: Sampled, x: jax.Array) -> tuple[Any, ...]:
             outer, layers = weights
             x, sampled = jax.lax.optimization_barrier((x, jnp.zeros_like(previous)))  # In use from here, as a burst's.
-            _, layout, rows = self._embedding(shape)(outer, packed, previous)
-            x, pages = through_layers(map(partial, self._sparing(stages[count:], rows), layers), x, layout, pages)
+            _, layout, wanted = self._embedding(shape)(outer, packed, previous)
+            x, pages = through_layers(map(partial, self._sparing(stages[count:], wanted), layers), x, layout, pages)
             return pages, None, sampled.at[0].set(last(outer, x, packed, previous)[1][0])
 
         outer, layers, early, late = self._outer(weights), list(self._by_layer(weights)), pages[:count], pages[count:]

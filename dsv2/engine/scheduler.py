@@ -102,7 +102,7 @@ class Scheduler:
         self._free_slots = list(range(limits.batch))
         self._decode_streak = 0  # Decode steps since a request was last admitted.
         self._last = Kind.DECODE
-        self._unpublished: list[Sequence] = []  # Running ones that have filled pages since the last `_publish_pages`.
+        self._unpublished: list[Sequence] = []  # Those that have filled pages since the last `_publish_pages`.
 
     def add(self, sequence: Sequence) -> None:
         self._waiting[sequence] = None

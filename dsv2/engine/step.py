@@ -27,9 +27,9 @@ def embed(model: Model, packed: Packed, previous: Sampled, shape: Shape) -> tupl
     tokens = jnp.where(inputs.tokens < 0, previous[0, 0, jnp.maximum(-1 - inputs.tokens, 0)], inputs.tokens)
     step = Step(inputs.query_lens, inputs.context_lens, inputs.page_table, shape.plan)
     layout = TokenLayout.of(step, shape.tokens, model.config)
-    sampled = layout.positions == jnp.where(inputs.samples, inputs.lengths - 1, -2)[layout.sequences]
+    wanted = layout.positions == jnp.where(inputs.samples, inputs.lengths - 1, -2)[layout.sequences]
     spans = None if step.is_decode else step.own_spans
-    return model.embed_tokens(tokens), replace(layout, spans=spans, routed=layout.live), sampled
+    return model.embed_tokens(tokens), replace(layout, spans=spans, routed=layout.live), wanted
 
 
 def apply_layer(

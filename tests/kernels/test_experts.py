@@ -252,8 +252,31 @@ class TestGrouped:
     def test_tokens_beyond_the_workspace_take_several_passes(self, run, monkeypatch):
         monkeypatch.setattr(grouped, "WORKSPACE", 100_000)
         signature, arrays = problem(routings(201, 3, 4)["even"], 4, 128, 64, 64, "bfloat16")
-        assert run.lower(signature, *arrays).as_text().count(".Experts") == 4
+        assert run.lower(signature, *arrays).as_text().count("Sort") == 4
         assert_close(run(signature, *arrays), formula(*arrays), 1e-2)
+
+    def test_calls_that_overlap_in_one_graph_on_weights_made_in_it(self, run):
+        """The first two share their sort, and the third reads the second's result."""
+        signature, (x, ids, weights, gate, up, down, *rest) = problem(
+            routings(600, 6, 32)["even"], 32, 512, 1408, 1408, "bfloat16"
+        )
+
+        def calls(x, gate, up, down):
+            first, second = (
+                run(signature, x, ids, weights, *stacks, -down, *rest) for stacks in ((gate, up), (up, gate))
+            )
+            return first, second, run(signature, second, ids, weights, -gate, up, down, *rest)
+
+        graph = jax.jit(calls, compiler_options={"xla_gpu_graph_min_graph_size": 1})
+        for turn in range(4):
+            x = np.roll(x, turn, axis=0)
+            first, second, third = jax.device_get(graph(x, gate, up, down))
+            for got, tokens, stacks in (
+                (first, x, (gate, up, -down)),
+                (second, x, (up, gate, -down)),
+                (third, second, (-gate, up, down)),
+            ):
+                np.testing.assert_array_equal(got, run(signature, tokens, ids, weights, *stacks, *rest))
 
 
 @cache

@@ -11,6 +11,7 @@ that one has waited for the whole chain.
 A kernel that starts early may read no operand before its wait, since even a weight can be the result of the kernel
 before. A call with the attribute `settled = 0` is told there, by a bit for each operand, which of them it may read.
 The experts' second launch also reads the ids or the plan, which their first waits for before it lets anything start.
+The grouped experts' way down goes further, for reasons that experts/grouped/call.cuh gives.
 """
 
 import functools

@@ -327,13 +327,13 @@ def test_a_cache_that_fails_to_grow_fails_only_the_request_that_needed_it(llm, w
 
 
 def test_a_device_error_that_shows_when_a_step_is_read_goes_to_that_steps_requests(llm, whole, monkeypatch):
-    def read_tokens(step):
+    def read_tokens(own, step):
         if any(sequence.request.prompt == [7, 7] for sequence in step.rows):
             raise jax.errors.JaxRuntimeError("INTERNAL: The kernel faulted")
-        return read(step)
+        return read(own, step)
 
-    read = runner.PendingStep.read_tokens
-    monkeypatch.setattr(runner.PendingStep, "read_tokens", read_tokens)
+    read = runner.Runner.read_tokens
+    monkeypatch.setattr(runner.Runner, "read_tokens", read_tokens)
     stream = llm.stream(PROMPT, **SEEDED)
     text = next(stream)
     with pytest.raises(dsv2.Error, match="faulted"):

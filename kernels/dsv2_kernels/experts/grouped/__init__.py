@@ -67,11 +67,11 @@ class Kernel:
         slices = _ceil_div(signature.shared_width, signature.width)
         token_bytes = 2 * (signature.top_k + slices) * (signature.hidden + signature.width)
         if len(x) * token_bytes > WORKSPACE:
-            matrices = gate, up, down, shared
-            halves = [
-                self.run(target, signature, x[rows], ids[rows], weights[rows], *matrices, _part(residual, rows))
-                for rows in (slice(len(x) // 2), slice(len(x) // 2, None))
-            ]
+            halves = []
+            for rows in (slice(len(x) // 2), slice(len(x) // 2, None)):
+                # XLA would fuse the slices into the calls, of which none could then start early.
+                own = jax.lax.optimization_barrier((x[rows], ids[rows], weights[rows], _part(residual, rows)))
+                halves.append(self.run(target, signature, own[0], own[1], own[2], gate, up, down, shared, own[3]))
             return jnp.concatenate(halves)
 
         choices = ids.size

@@ -35,8 +35,7 @@ struct Grouped : Workspace {
   Matrix routed[3], shared[3];  // Gate, up and down.
   int hidden, width, slices, tile_units;
   int tokens, mean_group;  // The second is of a routed expert, in rows.
-  int blocks;
-  Readers readers;
+  int blocks;              // For a kernel with one on each SM.
 };
 
 inline ffi::Error sort(Queue queue, In x, In ids, ffi::RemainingRets results, int experts, int slices, int tile_units) {
@@ -57,7 +56,7 @@ ffi::Error matmul(Queue queue, In x, ffi::RemainingArgs operands, ffi::Remaining
   for (Matrix& matrix : g.routed) matrix = Matrix::next(weights);
   for (Matrix& matrix : g.shared) matrix = Matrix::next(weights, slices);
   g.tokens = size(x, 0), g.hidden = size(x, 1), g.width = size(g.active, 1), g.slices = slices;
-  g.tile_units = tile_units, g.mean_group = g.tokens * top_k / experts, g.blocks = blocks, g.readers = queue.readers;
+  g.tile_units = tile_units, g.mean_group = g.tokens * top_k / experts, g.blocks = blocks;
   return launch(queue, g);
 }
 

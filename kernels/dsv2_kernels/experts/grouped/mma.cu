@@ -308,7 +308,7 @@ ffi::Error launch_matmul(Queue& queue, const Grouped& g) {
   const Matmul up = {{w[0], w[1]}, {s[0], s[1]}, x, data<Elem>(g.active), g.sorted, g.hidden, g.width};
   const Matmul down = {{w[2], w[2]}, {s[2], s[2]}, up.out, data<Elem>(g.rows), g.sorted, g.width, g.hidden};
   Matmul m = kDirection == kUp ? up : down;
-  m.readers = g.readers;
+  m.readers = queue.readers;
   return (g.tile_units == Tall::kUnits ? launch<kDirection, Tall> : launch<kDirection, Short>)(queue, m, g.most_tiles);
 }
 

@@ -16,7 +16,7 @@ template <Direction kDirection, class T>
 ffi::Error launch(Queue& queue, const Grouped& g) {
   constexpr bool kIsUp = kDirection == kUp;
   Matmul m = {};
-  m.sorted = g.sorted, m.tile_units = g.tile_units, m.readers = g.readers;
+  m.sorted = g.sorted, m.tile_units = g.tile_units, m.readers = queue.readers;
   m.stages = std::min(kMaxStages, (kSharedBytes - stages_offset(g.tile_units)) / T::stage_bytes(g.tile_units));
   m.in = static_cast<const char*>(kIsUp ? g.x : g.active.untyped_data());
   m.depth = kIsUp ? g.hidden : g.width, m.outputs = kIsUp ? g.width : g.hidden;
