@@ -52,8 +52,9 @@ def start_dsv2(folder: Path, work: Workload, extra: dict[str, Any]) -> tuple[Gen
     from dsv2.bench.models import least_decode, least_prefill
 
     settings = {"max_context": work.longest, "max_batch": max(work.batches), "cache_tokens": work.cache_tokens} | extra
-    ceilings, llm = Ceilings.measure(), dsv2.LLM(folder, **settings)
+    llm = dsv2.LLM(folder, **settings)
     llm.warm_up()
+    ceilings = Ceilings.measure()  # Only now has the card cooled from the other engine's turn.
 
     def generate(prompts: list[list[int]], count: int) -> list[list[int]]:
         return [done.token_ids for done in llm.generate(prompts, max_tokens=count, temperature=0, stop_tokens=())]
