@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import jax
@@ -42,7 +42,7 @@ class Job(Enum):
     """What a program does. Requests with no setting but temperature, top-k and top-p need only the first two."""
 
     STEP = auto()  # From token ids to sampled ids.
-    PROMPT = auto()  # The same for a short prompt in a decode step's rows, launched in two parts.
+    PROMPT = auto()  # The same for a short prompt in a decode step's rows, launched in parts.
     FORWARD = auto()  # From token ids to logits.
     SAMPLE = auto()  # From logits to sampled ids, with every setting.
     FILL_SLOT = auto()  # Starts a sequence's penalties.
@@ -65,12 +65,14 @@ def runs_whole_bursts(shape: Shape, platform: str, mesh: Mesh | None) -> bool:
     return platform == "cuda" and mesh is None and shape.kind is Kind.DECODE
 
 
-def opening_layers(config: Config, shape: Shape, platform: str, mesh: Mesh | None) -> int:
-    """The layers of a `Job.PROMPT` that are launched apart, to keep an idle GPU busy while the host enqueues the rest.
+def prompt_cuts(config: Config, shape: Shape, platform: str, mesh: Mesh | None) -> list[int]:
+    """The layers at which a `Job.PROMPT` is cut. Each part keeps the GPU busy while the host enqueues a longer one.
 
     With a few rows they would end too soon for that.
     """
-    return config.num_hidden_layers * 3 // 10 if platform == "cuda" and mesh is None and shape.rows > FEW else 0
+    if platform != "cuda" or mesh is not None or shape.rows <= FEW:
+        return []
+    return [cut for cut in (config.num_hidden_layers // 9, config.num_hidden_layers * 3 // 8) if cut]
 
 
 def runs_as_graphs(shape: Shape, platform: str, mesh: Mesh | None) -> bool:
@@ -112,7 +114,7 @@ class Programs:
 
     def job_for_prompt(self, shape: Shape) -> Job:
         """For a short prompt of plain requests, in the rows of this decode step."""
-        return Job.PROMPT if opening_layers(self._config, shape, self._platform, self._mesh) else Job.STEP
+        return Job.PROMPT if prompt_cuts(self._config, shape, self._platform, self._mesh) else Job.STEP
 
     def compile(self, arguments: dict[Program, tuple[Any, ...]]) -> None:
         """Traces and lowers in this thread, where the caller's choice of kernels holds, while others compile."""
@@ -150,13 +152,17 @@ class Programs:
 
         return [*layers[:-1], final] if layers and self._final_is_stock else layers
 
-    def _in_two_parts(
-        self, opening: Stage, rest: Stage, count: int, weights: Weights, pages: Pages, packed: Any, previous: Sampled
+    def _in_parts(
+        self, parts: list[tuple[Stage, int]], weights: Weights, pages: Pages, packed: Any, previous: Sampled
     ) -> tuple[Any, ...]:
-        outer, layers = self._outer(weights), self._by_layer(weights)
-        early, packed, x = opening((outer, list(islice(layers, count))), pages[:count], packed, previous)
-        late, *results = rest((outer, list(layers)), pages[count:], packed, previous, x)
-        return early + late, *results
+        """Each part comes with its number of layers, and gives hidden states to the next. The last gives tokens."""
+        outer, layers, result = self._outer(weights), self._by_layer(weights), None
+        written: Pages = ()
+        for part, count in parts:
+            own = outer, list(islice(layers, count))
+            more, packed, result = part(own, pages[len(written) :][:count], packed, previous, result)
+            written += more
+        return written, packed, result
 
     def _outer(self, weights: Weights) -> Weights:
         return [weights[i] for i in self._outer_indices]
@@ -169,8 +175,7 @@ class Programs:
         if len(stages) == 1:
             return stages[0]
         if job is Job.PROMPT:
-            opening, rest = stages
-            return partial(self._in_two_parts, opening, rest, len(opening.args_info[0][1]))
+            return partial(self._in_parts, [(part, len(part.args_info[0][1])) for part in stages])
         if runs_as_graphs(shape, self._platform, self._mesh):
             if shape not in self._layer_graphs:
                 self._layer_graphs[shape] = loaded_apart(stages[1:-1], *self._sharding.device_set)
@@ -243,24 +248,29 @@ class Programs:
     def _trace_parts(
         self, stages: list[Stage], last: Stage, shape: Shape, weights: Any, pages: Pages, packed: Any, previous: Any
     ) -> list[Traced]:
-        """The first layers, and the rest, which lays out the tokens again so that only `x` passes between."""
-        count = opening_layers(self._config, shape, self._platform, self._mesh)
+        """Each part lays out the tokens again, so that only `x` passes between them."""
+        cuts = prompt_cuts(self._config, shape, self._platform, self._mesh)
 
-        def opening(weights: Any, pages: Pages, packed: Any, previous: Sampled) -> tuple[Any, ...]:
-            x, *_, pages = self._opening(shape, stages[:count])(weights, pages, packed, previous)
+        def early(own: slice, weights: Any, pages: Pages, packed: Any, previous: Sampled, x: Any) -> tuple[Any, ...]:
+            outer, layers = weights
+            embedded, layout, _ = self._embedding(shape)(outer, packed, previous)
+            x, pages = through_layers(map(partial, stages[own], layers), embedded if x is None else x, layout, pages)
             return pages, packed, x
 
-        def rest(weights: Any, pages: Pages, packed: Any, previous: Sampled, x: jax.Array) -> tuple[Any, ...]:
+        def rest(own: slice, weights: Any, pages: Pages, packed: Any, previous: Sampled, x: Any) -> tuple[Any, ...]:
             outer, layers = weights
             x, sampled = jax.lax.optimization_barrier((x, jnp.zeros_like(previous)))  # In use from here, as a burst's.
             _, layout, wanted = self._embedding(shape)(outer, packed, previous)
-            x, pages = through_layers(map(partial, self._sparing(stages[count:], wanted), layers), x, layout, pages)
+            x, pages = through_layers(map(partial, self._sparing(stages[own], wanted), layers), x, layout, pages)
             return pages, None, sampled.at[0].set(last(outer, x, packed, previous)[1][0])
 
-        outer, layers, early, late = self._outer(weights), list(self._by_layer(weights)), pages[:count], pages[count:]
-        traced = self._jit_graph(opening, early).trace((outer, layers[:count]), early, packed, previous)
-        x = self._placed(traced.out_info[2])
-        return [traced, self._jit_graph(rest, late, (1,)).trace((outer, layers[count:]), late, packed, previous, x)]
+        outer, layers, parts, x = self._outer(weights), list(self._by_layer(weights)), [], None
+        for start, end in pairwise((0, *cuts, None)):
+            own = slice(start, end)
+            part = self._jit_graph(partial(early if end else rest, own), pages[own], (1, 2) if end else (1,))
+            parts.append(part.trace((outer, layers[own]), pages[own], packed, previous, x))
+            x = self._placed(parts[-1].out_info[2])
+        return parts
 
     def _trace_chain(self, chain: list[Stage], shape: Shape, arguments: tuple[Any, ...]) -> list[Traced]:
         order: list[Traced] = []

@@ -23,7 +23,7 @@ def config_of(kind):
     """Attention has its real widths, which the kernels insist on. The rest is small, and so quick to probe."""
     small = {"vocab_size": VOCAB, "hidden_size": 512, "intermediate_size": 1024, "moe_intermediate_size": 256}
     if kind != "sparse":
-        return replace(PRESETS["v2-lite"].with_layers(6 if kind == "deep" else 3), **small)
+        return replace(PRESETS["v2-lite"].with_layers(9 if kind == "deep" else 3), **small)
     config = PRESETS["v3.2"].with_layers(4)
     indexer = replace(config.indexer, topk=128, layers=(True, False, False, False))
     router = replace(config.router, scale=0.5)  # So that a near tie between two experts moves a token only a little.
@@ -133,7 +133,7 @@ def test_one_sequence_in_bursts_and_then_from_the_prefix_cache(kind):
         check(model, [other[:-1] + first[-1:]], [done])
 
 
-def test_short_prompts_in_a_step_of_two_parts():
+def test_short_prompts_in_a_step_of_three_parts():
     model, prompts = model_of("deep"), draw(5, 2, 9, 20)
     llm = dsv2.LLM(model, cache_tokens=4096, max_context=LONGEST)
     check(model, prompts, llm.generate(prompts, max_tokens=20, **GREEDY))

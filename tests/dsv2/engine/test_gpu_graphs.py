@@ -31,7 +31,7 @@ ONE_LAYERS_CACHE = 4096 * 64 * 576 * 2
 def model():
     early_start.install()
     with assume_device(DEVICES["H100"], build=True):
-        yield abstract_model(replace(PRESETS["v2-lite"].with_layers(6), vocab_size=4096), jnp.bfloat16)
+        yield abstract_model(replace(PRESETS["v2-lite"].with_layers(9), vocab_size=4096), jnp.bfloat16)
 
 
 @functools.cache
@@ -62,7 +62,7 @@ def kernels_that_write_to_moving_buffers(dump, program):
 
 @pytest.mark.parametrize(
     ("job", "rows", "last", "loops"),
-    [(Job.STEP, 1, "burst", [True]), (Job.STEP, 32, "burst", [True]), (Job.PROMPT, 32, "rest", [False, False])],
+    [(Job.STEP, 1, "burst", [True]), (Job.STEP, 32, "burst", [True]), (Job.PROMPT, 32, "rest", [False] * 3)],
 )
 def test_a_decode_step_copies_no_cache_reads_its_weights_early_and_needs_little_patching(
     model, job, rows, last, loops, tmp_path, monkeypatch
