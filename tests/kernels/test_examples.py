@@ -20,6 +20,7 @@ from dsv2_kernels.experts import grouped
 from dsv2_kernels.project import OPERATION as PROJECT
 from dsv2_kernels.project import batch as batch_project
 from dsv2_kernels.routing import Route
+from dsv2_kernels.tokens import MANY
 from dsv2_platforms import Target
 from dsv2_platforms.dispatch import traced_calls
 from dsv2_platforms.launches import targets_to_try
@@ -83,7 +84,12 @@ def test_whatever_reaches_a_kernel_of_ours_on_hopper_does_on_every_card_and_in_f
     def in_float16(signature):
         return replace(signature, **{name: "float16" for name, value in vars(signature).items() if value == "bfloat16"})
 
-    calls = [call for call in real_calls(preset) if ours(*call, "H100")]
+    def is_quicker_by_cublas(operation, signature):
+        """Hopper takes such a projection from it only so that the kernels on either side can start early."""
+        is_lone = operation is PROJECT and signature.residual and not signature.formats
+        return is_lone and signature.max_tokens == MANY
+
+    calls = [call for call in real_calls(preset) if ours(*call, "H100") and not is_quicker_by_cublas(*call)]
     assert {operation.name for operation, _ in calls} >= {"choose_experts", "experts", "mla_prefill", "project"}
     for operation, signature in calls:
         for card in AMPERE_OR_LATER:
@@ -97,8 +103,8 @@ def test_the_grouped_matmul_is_tried_with_tiles_of_every_height(name, top_k):
     signature = replace(EXPERTS.signatures[0], hidden=64, width=64, shared_width=64, top_k=top_k)
     heights = defaultdict(set)
     for example in kernel.examples(signature):
-        [(_, *attributes)] = paths(kernel, Target(DEVICES["H100"]), signature, example)
-        limit = dict(attributes)["tile_units"]
+        calls = paths(kernel, Target(DEVICES["H100"]), signature, example)
+        [limit] = {value for _, *attributes in calls for key, value in attributes if key == "tile_units"}
         groups = (-(-np.count_nonzero(example[1] == expert) // grouped.UNIT) for expert in range(4))
         heights[limit] |= {units for units in groups if 0 < units <= limit}
     assert set(heights) == set(kernel.tile_units)

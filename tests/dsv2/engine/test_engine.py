@@ -321,10 +321,11 @@ def test_a_gpus_bursts_that_loop_on_the_device_give_the_same_tokens(monkeypatch)
 
 
 @slow
-def test_a_gpus_short_prompt_in_two_parts_gives_the_same_tokens(monkeypatch):
+def test_a_gpus_short_prompt_in_three_parts_gives_the_same_tokens(monkeypatch):
     monkeypatch.setattr(programs, "runs_as_one_program", lambda shape, platform: shape.kind is Kind.DECODE)
-    monkeypatch.setattr(programs, "opening_layers", lambda config, shape, platform, mesh: 1)
-    llm = dsv2.LLM(CHECKPOINTS / "v2-lite", dtype="float32", max_batch=4, max_context=64)
+    monkeypatch.setattr(programs, "prompt_cuts", lambda config, shape, platform, mesh: [1, 2])
+    config = replace(load("v2-lite").config, num_hidden_layers=4, moe_layers=(False, True, True, True))
+    llm = dsv2.LLM(dsv2.Model(config, dtype="float32", rngs=nnx.Rngs(0)), max_batch=4, max_context=64)
     engine_of(llm).buckets = replace(engine_of(llm).buckets, short_prefill=4)
     llm.warm_up()
     compiled, programs_used = llm.compile_seconds, set()
@@ -432,16 +433,3 @@ def test_a_model_may_hold_random_keys():
     model.rngs = nnx.Rngs(0)
     [done] = dsv2.LLM(model, cache_tokens=512).generate([ids(9)], max_tokens=1, **GREEDY)
     assert_greedy(load("v2-lite"), ids(9), done)
-
-
-def test_a_short_prompt_in_parts(monkeypatch):
-    """As on a GPU, where each part is a program of whole layers."""
-    monkeypatch.setattr(programs, "runs_as_one_program", lambda shape, platform: shape.kind is Kind.DECODE)
-    monkeypatch.setattr(programs, "prompt_cuts", lambda *_: [1, 2])
-    config = replace(load("v2-lite").config, num_hidden_layers=4, moe_layers=(False, True, True, True))
-    llm = dsv2.LLM(dsv2.Model(config, dtype="float32", rngs=nnx.Rngs(0)), max_batch=8, cache_tokens=512)
-    engine_of(llm).buckets = replace(engine_of(llm).buckets, short_prefill=8)
-    prompts = [ids(3), ids(4)]
-    for prompt, done in zip(prompts, llm.generate(prompts, max_tokens=3, **GREEDY), strict=True):
-        assert_greedy(llm.model, prompt, done)
-    assert engine_of(llm)._runner.programs.shapes(Job.PROMPT)

@@ -44,6 +44,7 @@ class Kernel:
     tile_units: tuple[int, ...]  # The limits on a tile's height that it can be launched with.
     # For the gate: a count of choices that selects one of those limits, and groups' heights, all in units.
     trials: tuple[tuple[int, ...], ...]
+    persistent: bool = False  # Whether it has a block for each SM.
     interleaves: bool = False  # Whether it copies the tokens, in the order of columns that codes.cuh describes.
 
     @property
@@ -94,9 +95,10 @@ class Kernel:
         workspace = handler(target, sort, shapes)(x, ids, **tiling)
         operands = jax.tree.leaves((x, gate, up, down, shared))
         in_place = {len(operands) + index: index for index in range(len(shapes))}
+        blocks = np.int32(sms(target) if self.persistent else 0)
         for symbol in matmuls:
             workspace = handler(target, symbol, shapes, input_output_aliases=in_place)(
-                *operands, *workspace, top_k=np.int32(signature.top_k), blocks=np.int32(sms(target)), **tiling
+                *operands, *workspace, top_k=np.int32(signature.top_k), blocks=blocks, **tiling
             )
         *_, row_of_choice, _, outputs = workspace
         return handler(target, combine, jax.ShapeDtypeStruct(x.shape, x.dtype))(
@@ -147,11 +149,13 @@ WGMMA = Kernel(
     "ExpertsWgmma",
     tile_units=(8, 13),
     trials=((20, 3, 8, 9), (27, 1, 2, 3, 13), (27, 4, 5, 6, 12), (27, 7, 8, 9), (27, 10, 11)),
+    persistent=True,
 )
 UNPACKING_WGMMA = Kernel(
     WGMMA.name,
     tile_units=(4, 10),
     trials=((10, 1, 4, 5), (10, 2, 3), (22, 1, 2, 3, 10), (22, 4, 5, 6, 7), (22, 8, 9)),
+    persistent=True,
     interleaves=True,
 )
 MMA = Kernel("ExpertsMma", tile_units=(2, 8), trials=((5, 1, 4), (18, 1, 2, 7, 8), (18, 3, 4, 5, 6)))
