@@ -105,7 +105,8 @@ def pack(
         each.view(np.int32)[:] = rows.view(np.int32).reshape(len(rows), -1).repeat(rows["query_lens"], 0).ravel()
         each["query_lens"] = 1
         each["context_lens"] = [chunk.start + i for chunk in chunks for i in range(chunk.count)]
-        each["samples"] = [chunk.samples and i + 1 == chunk.count for chunk in chunks for i in range(chunk.count)]
+        each["samples"] = 0
+        each["samples"][list(sampling_rows(chunks, shape).values())] = 1
     return packed
 
 

@@ -27,8 +27,7 @@ from dsv2.engine.scheduler import Kind
 from dsv2.engine.shapes import Shape
 from dsv2.engine.step import Rows, apply_layer, compute_logits, embed, sample_tokens
 from dsv2.model import Pages
-from dsv2.model.layers import has_foreign_module
-from dsv2.model.module import has_patched_class
+from dsv2.model.decoder import runs_only_our_code
 from dsv2.model.transformer import through_layers
 from dsv2_kernels.tokens import FEW
 
@@ -93,8 +92,7 @@ class Programs:
         for layer in skeleton.layers:
             indices, kind = jax.tree.flatten(layer)
             self._layers.append((kinds.setdefault(kind, _flat(apply_layer, kind, mesh=mesh)), indices))
-        final = skeleton.layers[-1]
-        self._final_is_stock = not (has_foreign_module(final) or has_patched_class(final))
+        self._final_is_stock = runs_only_our_code(skeleton.layers[-1])
         # The stages before and after the layers get only the other weights: each array of a call costs the host time.
         skeleton.layers = nnx.List([])
         self._outer_indices, self._outer_tree = jax.tree.flatten(skeleton)

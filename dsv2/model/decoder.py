@@ -76,6 +76,10 @@ def through_layers(
     return x, tuple(written)
 
 
+def runs_only_our_code(layer: DecoderLayer) -> bool:
+    return not has_foreign_module(layer) and not has_patched_class(layer)
+
+
 def traced_once_a_kind(layers: Iterable[DecoderLayer]) -> list[Callable[..., Output]]:
     """The layers' calls, with nothing captured. While a program is traced, stock layers that are alike share a trace.
 
@@ -88,7 +92,7 @@ def traced_once_a_kind(layers: Iterable[DecoderLayer]) -> list[Callable[..., Out
 
     def is_ours(layer: DecoderLayer) -> bool:
         only_arrays = all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(layer))
-        return only_arrays and not has_foreign_module(layer) and not has_patched_class(layer)
+        return only_arrays and runs_only_our_code(layer)
 
     shared = jax.jit(run) if is_tracing() else None
     return [partial(shared if shared and is_ours(layer) else run, layer) for layer in layers]
