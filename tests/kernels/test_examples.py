@@ -25,7 +25,7 @@ from dsv2_platforms import Target
 from dsv2_platforms.dispatch import traced_calls
 from dsv2_platforms.launches import targets_to_try
 from tests.kernels.custom_calls import CUSTOM_CALLS, KERNELS
-from tests.kernels.expectations import AMPERE_OR_LATER
+from tests.kernels.expectations import AMPERE_OR_LATER, HOPPER
 from tests.recorded import DEVICES
 
 DECODES = [(batch, batch, None) for batch in (1, 4, 8, 16, 64, 256)]
@@ -87,12 +87,12 @@ def test_whatever_reaches_a_kernel_of_ours_on_hopper_does_on_every_card_and_in_f
     def is_quicker_by_cublas(operation, signature):
         """Hopper takes such a projection from it only so that the kernels on either side can start early."""
         is_lone = operation is PROJECT and signature.residual and not signature.formats
-        return is_lone and signature.max_tokens == MANY
+        return is_lone and signature.max_tokens == MANY and signature.width <= 2048
 
-    calls = [call for call in real_calls(preset) if ours(*call, "H100") and not is_quicker_by_cublas(*call)]
+    calls = [call for call in real_calls(preset) if ours(*call, "H100")]
     assert {operation.name for operation, _ in calls} >= {"choose_experts", "experts", "mla_prefill", "project"}
     for operation, signature in calls:
-        for card in AMPERE_OR_LATER:
+        for card in HOPPER if is_quicker_by_cublas(operation, signature) else AMPERE_OR_LATER:
             assert ours(operation, signature, card) and ours(operation, in_float16(signature), card), (signature, card)
 
 
